@@ -1,0 +1,125 @@
+"""The ledger: what was spent, and whether the worst case of the next call still fits."""
+
+from dataclasses import dataclass, field
+from decimal import Decimal
+from math import ceil
+from typing import NamedTuple
+
+from reinlog.budget.money import format_dollars, to_dollars, to_pico
+from reinlog.budget.prices import Price, Rates
+from reinlog.events import ModelFailed, ModelReplied, ModelRequested, Usage
+
+MIN_MAX_TOKENS = 1_024
+UNPRICED_TOKEN_LIMIT = 5_000_000
+# Room in the wrap-up call for its notice and for a glimpse of the last tool results.
+WRAP_UP_EXTRA_TOKENS = 2_000
+_PER_TOKEN = Price((Rates(1, 1, 1, 1, 1),))
+
+
+class Caps(NamedTuple):
+    """Picodollars for one prompt and for the session's life. None is no cap."""
+
+    prompt: int | None
+    session: int | None
+
+
+@dataclass(slots=True)
+class Spend:
+    confirmed: int = 0
+    unconfirmed: int = 0
+    unpriced_tokens: int = 0
+    turns: int = 0
+    api_ms: int = 0
+    usage: Usage = field(default_factory=Usage)
+
+    @property
+    def cost_usd(self) -> Decimal | None:
+        return None if self.unpriced_tokens else to_dollars(self.confirmed)
+
+
+class Ledger:
+    """A fold of the session's model calls. It holds nothing that the journal does not."""
+
+    def __init__(self) -> None:
+        self.prompt = Spend()
+        self.session = Spend()
+        self.open: ModelRequested | None = None
+        self._prompt_margin = 0
+        self._price_factor = 1.0
+
+    def start_prompt(self) -> None:
+        self.prompt = Spend()
+
+    def settle(self, outcome: ModelReplied | ModelFailed) -> None:
+        request, self.open = self.open, None
+        assert request is not None
+        usage = outcome.usage
+        cost = to_pico(outcome.cost_usd or 0)
+        tokens = usage.prompt + usage.output if usage else 0
+        unconfirmed, turns = to_pico(outcome.unconfirmed_usd), 0
+        if isinstance(outcome, ModelReplied):
+            turns = 1
+            self._prompt_margin += max(0, outcome.usage.prompt - request.prompt_bound)
+            if outcome.overrun and outcome.usage.prompt <= request.prompt_bound:
+                self._price_factor *= outcome.overrun * 1.1
+        elif outcome.lost:
+            tokens = request.prompt_bound + request.max_tokens
+        for spend in (self.prompt, self.session):
+            spend.confirmed += cost
+            spend.unconfirmed += unconfirmed
+            spend.turns += turns
+            spend.api_ms += outcome.duration_ms
+            if usage:
+                spend.usage += usage
+            if request.reserved_usd is None:
+                spend.unpriced_tokens += tokens
+
+    def reserve(
+        self, caps: Caps, price: Price | None, prompt_bound: int, wanted: int, least: int, *, hold_back: bool
+    ) -> ModelRequested | None:
+        """The request with the most output, between `least` and `wanted` tokens, whose worst case fits.
+
+        With `hold_back`, one more call must fit after it, with this call's output as part of its prompt.
+        """
+        prompt_bound += self._prompt_margin
+        meter = price or _PER_TOKEN
+        left = self._left(caps, priced=price is not None)
+        if left is not None:
+            left = int(left / self._price_factor) if self._price_factor > 1 else left
+            prompt_rate, per_output = meter.dearest(prompt_bound)
+            left -= prompt_bound * prompt_rate
+            if hold_back:
+                later_prompt = prompt_bound + WRAP_UP_EXTRA_TOKENS
+                later_prompt_rate, later_output_rate = meter.dearest(later_prompt + wanted)
+                left -= later_prompt * later_prompt_rate + least * later_output_rate
+                per_output += later_prompt_rate
+            if left < least * per_output:
+                return None
+            if per_output:
+                wanted = min(wanted, left // per_output)
+        reserved = None if price is None else to_dollars(self.widened(price.worst_case(prompt_bound, wanted)))
+        return ModelRequested(wanted, prompt_bound, reserved)
+
+    def widened(self, pico: int) -> int:
+        return ceil(pico * self._price_factor) if self._price_factor > 1 else pico
+
+    def _left(self, caps: Caps, *, priced: bool) -> int | None:
+        if not priced:
+            return None if caps.prompt is None else UNPRICED_TOKEN_LIMIT - self.prompt.unpriced_tokens
+        return min((left for _, _, left in self._remainders(caps)), default=None)
+
+    def _remainders(self, caps: Caps) -> list[tuple[str, int, int]]:
+        scopes = (("max_budget_usd", caps.prompt, self.prompt), ("max_session_usd", caps.session, self.session))
+        return [(name, cap, cap - s.confirmed - s.unconfirmed) for name, cap, s in scopes if cap is not None]
+
+    def explain_stop(self, caps: Caps, *, priced: bool) -> str:
+        if not priced:
+            return (
+                f"This model has no known price, so a prompt is limited to {UNPRICED_TOKEN_LIMIT:,} tokens. "
+                "Give its price with prices= and resume."
+            )
+        name, cap, left = min(self._remainders(caps), key=lambda scope: scope[2])
+        return (
+            f"The worst case of another call does not fit in the {format_dollars(to_dollars(max(left, 0)))} left of "
+            f"{name}={to_dollars(cap):f}. Raise it and resume to go on."
+        )

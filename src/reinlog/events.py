@@ -1,0 +1,266 @@
+"""Events and messages: the plain typed values that a journal is made of.
+
+These classes are the stored format. A change that an older reader would misread needs a new
+`journal.schema.FORMAT_VERSION` and a migration.
+"""
+
+from decimal import Decimal
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+Json = dict[str, Any]
+
+Subtype = Literal[
+    "success",
+    "error_max_turns",
+    "error_max_budget_usd",
+    "error_during_execution",
+    "error_max_structured_output_retries",
+    "error_loop_detected",
+    "requires_action",
+]
+Purpose = Literal["turn", "wrap_up", "summary"]
+CallStatus = Literal["ok", "error", "invalid", "denied", "unknown"]
+NoticeKind = Literal["loop", "wrap_up", "cut_off", "misfire", "empty", "repair", "continue"]
+
+ZERO = Decimal(0)
+
+
+class Value(Struct, frozen=True, omit_defaults=True, gc=False):
+    pass
+
+
+class Usage(Value, frozen=True):
+    """Tokens in classes that do not overlap."""
+
+    input: int = 0
+    output: int = 0
+    cache_read: int = 0
+    cache_write: int = 0
+    cache_write_1h: int = 0
+    web_searches: int = 0
+
+    @property
+    def prompt(self) -> int:
+        return self.input + self.cache_read + self.cache_write + self.cache_write_1h
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(*map(int.__add__, msgspec.structs.astuple(self), msgspec.structs.astuple(other)))
+
+    def as_anthropic(self) -> dict[str, int]:
+        return {
+            "input_tokens": self.input,
+            "output_tokens": self.output,
+            "cache_creation_input_tokens": self.cache_write + self.cache_write_1h,
+            "cache_read_input_tokens": self.cache_read,
+        }
+
+
+class Media(Value, frozen=True):
+    """An image or a PDF. Its bytes are stored once under `blob`, unless the provider fetches `url`."""
+
+    name: str
+    media_type: str
+    blob: str = ""
+    url: str = ""
+    pixels: int = 0
+    pages: int = 0
+    text_bytes: int = 0
+
+    def stored_as(self, blob: str) -> "Media":
+        return msgspec.structs.replace(self, blob=blob)
+
+
+class Definition(Value, frozen=True):
+    """What the model is told ahead of the messages."""
+
+    model: str
+    system: str = ""
+    tools: list[Json] = []
+
+
+class Call(Value, frozen=True):
+    id: str
+    name: str
+    input: Json
+    malformed: str | None = None  # the arguments as sent, when they were not a JSON object
+
+
+class Event(Struct, kw_only=True, omit_defaults=True, tag_field="type", gc=False):
+    seq: int = 0  # position in the session, from 1
+    at: int = 0  # Unix time in milliseconds
+
+    @property
+    def type(self) -> str:
+        return str(self.__struct_config__.tag)
+
+
+class SessionStarted(Event, tag="session_started"):
+    nonce: str  # keeps idempotency keys apart when two stores use the same session id
+    user: str | None = None
+    agent: str | None = None
+
+
+class RunStarted(Event, tag="run_started"):
+    max_budget_usd: Decimal | None = None
+    origin: Json | None = None  # how the command line built the agent, so that it can do so again
+
+
+class GenerationStarted(Event, tag="generation_started"):
+    """The model's context is rebuilt from here. Fields that are left out keep their earlier value."""
+
+    reason: Literal["start", "definition", "compaction", "overflow", "signature", "refused"]
+    definition: Definition | None = None
+    clear_before: int = 0  # tool results before this event become references
+    summary: str | None = None  # stands for everything before `keep_from`, except the current prompt
+    keep_from: int = 0
+    withheld_media: tuple[int, ...] = ()  # events whose images and documents were refused
+    withheld: tuple[int, ...] = ()  # events whose content was refused
+    window: int = 0  # the context size that an overflow revealed
+
+
+class UserMessage(Event, tag="user_message"):
+    text: str
+    media: tuple[Media, ...] = ()
+    mid_run: bool = False  # joins the current prompt and its budget instead of starting one
+
+
+class Notice(Event, tag="notice"):
+    """Something that the runtime tells the model."""
+
+    kind: NoticeKind
+    text: str
+
+
+class ResultsClipped(Event, tag="results_clipped"):
+    """Tool results that the model has not seen yet are shown in part, to fit the budget or the window."""
+
+    characters: int
+
+
+class ModelRequested(Event, tag="model_requested"):
+    max_tokens: int
+    prompt_bound: int
+    reserved_usd: Decimal | None = None  # None when the price is unknown
+    purpose: Purpose = "turn"
+
+
+class ModelReplied(Event, tag="model_replied"):
+    content: list[Json]  # Anthropic-style blocks, as received
+    stop_reason: str
+    usage: Usage
+    cost_usd: Decimal | None = None  # None when the price is unknown
+    ttft_ms: int = 0
+    duration_ms: int = 0
+    purpose: Purpose = "turn"
+    estimated: bool = False  # the provider reported no usage
+    unconfirmed_usd: Decimal = ZERO  # how much more than an estimate the call may have cost
+    overrun: float = 0  # how many times its reservation the call cost, when that is over 1
+    malformed: dict[str, str] = {}
+    extra: Json = {}  # other fields of the provider's message
+
+    @property
+    def text(self) -> str:
+        return "".join([block.get("text") or "" for block in self.content if block.get("type") == "text"])
+
+    @property
+    def calls(self) -> list[Call]:
+        """The calls to run. A reply that was cut off, refused or asked to use no tools has none."""
+        if self.purpose != "turn" or self.stop_reason != "tool_use":
+            return []
+        return [
+            Call(block["id"], block["name"], block["input"], self.malformed.get(block["id"]))
+            for block in self.content
+            if block.get("type") == "tool_use"
+        ]
+
+
+class ModelFailed(Event, tag="model_failed"):
+    kind: str
+    message: str
+    status: int | None = None
+    usage: Usage | None = None  # what the provider confirmed despite the failure
+    cost_usd: Decimal = ZERO
+    lost: bool = False  # the provider may have billed a reply that never arrived
+    unconfirmed_usd: Decimal = ZERO
+    duration_ms: int = 0
+    retry_in: float | None = None
+
+
+class ToolStarted(Event, tag="tool_started"):
+    call_id: str
+    effect: Literal["none", "idempotent", "once"] = "none"
+
+
+class ToolFinished(Event, tag="tool_finished"):
+    call_id: str
+    content: str
+    status: CallStatus = "ok"
+    media: tuple[Media, ...] = ()
+    blob: str = ""  # the whole result, when `content` is only its head and tail
+    polling: bool = False
+    duration_ms: int = 0
+
+
+class ApprovalRequested(Event, tag="approval_requested"):
+    call_id: str
+    reason: str
+    unknown_call: str = ""  # the earlier call whose unknown outcome the decision also resolves
+
+
+class ApprovalDecided(Event, tag="approval_decided"):
+    call_id: str
+    approved: bool
+    reason: str = ""
+
+
+class CancelRequested(Event, tag="cancel_requested"):
+    pass
+
+
+class RunEnded(Event, tag="run_ended"):
+    subtype: Subtype
+    result: str | None = None
+    errors: tuple[str, ...] = ()
+    duration_ms: int = 0
+    final: bool = False  # resuming cannot change it; only a new prompt goes on
+
+
+Mail = UserMessage | ApprovalDecided | CancelRequested
+JournalEvent = (
+    SessionStarted
+    | RunStarted
+    | GenerationStarted
+    | Notice
+    | ResultsClipped
+    | ModelRequested
+    | ModelReplied
+    | ModelFailed
+    | ToolStarted
+    | ToolFinished
+    | ApprovalRequested
+    | RunEnded
+    | Mail
+)
+
+
+class TextDelta(Value, frozen=True, tag="text_delta"):
+    """Text as it arrives. Streamed, never stored."""
+
+    text: str
+    type = "text_delta"
+
+
+class TextRetracted(Value, frozen=True, tag="text_retracted"):
+    """The last `characters` of streamed text belong to a reply that was lost or dropped."""
+
+    characters: int
+    type = "text_retracted"
+
+
+LiveEvent = JournalEvent | TextDelta | TextRetracted
+
+encode = msgspec.json.Encoder(decimal_format="number").encode
+decode_event = msgspec.json.Decoder(JournalEvent).decode

@@ -1,0 +1,158 @@
+"""A SQLite file that an event loop can use without ever waiting on a lock or on the disk.
+
+A commit in WAL mode with synchronous=NORMAL is a few writes to the page cache, cheaper than handing it to a
+thread, so small transactions run on the loop. Whatever can wait runs in a thread: flushes, checkpoints and bulk.
+"""
+
+import asyncio
+import os
+import sqlite3
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import TypeVar
+
+from reinlog.errors import StoreError
+from reinlog.journal.schema import APPLICATION_ID, FORMAT_VERSION, MIGRATIONS
+
+T = TypeVar("T")
+Work = Callable[[sqlite3.Connection], T]
+
+LOCK_SECONDS = 30
+_COMMITS_PER_CHECKPOINT = 2000
+
+
+class _Busy(Exception):
+    pass
+
+
+def describe_failure(path: Path, error: Exception) -> StoreError:
+    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+    if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
+        advice = "The disk may be full. Free some space and resume: what was saved is intact."
+    elif code in (sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT):
+        advice = "It is damaged or is not a reinlog store, and was left as it is."
+    else:
+        advice = "Check the path and its permissions, or choose another with store= or REINLOG_STORE."
+    return StoreError(f"Cannot use the store {path}: {getattr(error, 'strerror', None) or error}. {advice}")
+
+
+class Database:
+    def __init__(self, path: Path) -> None:
+        """Open and migrate the file. This blocks."""
+        self._path = path
+        self._lock = threading.Lock()
+        self._commits = self._flushed = 0
+        self._disk = ThreadPoolExecutor(1, thread_name_prefix="reinlog-disk")
+        self._connection = sqlite3.connect(path, timeout=LOCK_SECONDS, isolation_level=None, check_same_thread=False)
+        try:
+            self._migrate()
+        except BaseException:
+            self._connection.close()
+            raise
+
+    def _version(self) -> int:
+        version, application, tables = self._connection.execute(
+            "SELECT *, (SELECT count(*) FROM sqlite_schema) FROM pragma_user_version, pragma_application_id"
+        ).fetchone()
+        if tables and application != APPLICATION_ID:
+            raise StoreError(f"Cannot use the store {self._path}: it is another program's database.")
+        if version > FORMAT_VERSION:
+            raise StoreError(
+                f"The store {self._path} has format version {version}, newer than this reinlog's "
+                f"({FORMAT_VERSION}). Upgrade reinlog to open it."
+            )
+        return int(version)
+
+    def _migrate(self) -> None:
+        connection = self._connection
+        outdated = self._version() < FORMAT_VERSION
+        deadline = time.monotonic() + LOCK_SECONDS
+        while True:  # switching to WAL ignores the busy timeout
+            try:
+                connection.execute("PRAGMA journal_mode=WAL")
+                break
+            except sqlite3.OperationalError as error:
+                if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.005)
+        connection.executescript("PRAGMA synchronous=NORMAL; PRAGMA wal_autocheckpoint=0")
+        if outdated:
+            with connection:
+                connection.execute("BEGIN IMMEDIATE")
+                for migration in MIGRATIONS[self._version() :]:
+                    for statement in migration:
+                        connection.execute(statement)
+                connection.execute(f"PRAGMA application_id={APPLICATION_ID}")
+                connection.execute(f"PRAGMA user_version={FORMAT_VERSION}")
+        connection.execute("PRAGMA busy_timeout=0")
+
+    async def read(self, work: Work[T], *, bulk: bool = False) -> T:
+        return await self._patiently(work, False, bulk)
+
+    async def write(self, work: Work[T], *, bulk: bool = False, flush: bool = False) -> T:
+        """Run `work` in one transaction. It survives a killed process, and with `flush` a power cut too."""
+        result = await self._patiently(work, True, bulk)
+        if flush:
+            await asyncio.wrap_future(self._disk.submit(self._flush, self._commits))
+        if bulk or self._commits % _COMMITS_PER_CHECKPOINT == 0:
+            self._disk.submit(self._checkpoint)
+        return result
+
+    async def _patiently(self, work: Work[T], writes: bool, bulk: bool) -> T:
+        waited, pause = 0.0, 0.0005
+        while waited < LOCK_SECONDS:
+            try:
+                return await asyncio.to_thread(self._attempt, work, writes) if bulk else self._attempt(work, writes)
+            except _Busy:
+                await asyncio.sleep(pause)
+                waited, pause = waited + pause, min(pause * 2, 0.02)
+        raise StoreError(f"Another program has kept the store {self._path} locked for {LOCK_SECONDS} seconds.")
+
+    def _attempt(self, work: Work[T], writes: bool) -> T:
+        if not self._lock.acquire(blocking=False):
+            raise _Busy
+        connection = self._connection
+        try:
+            if not writes:
+                return work(connection)
+            with connection:
+                connection.execute("BEGIN IMMEDIATE")
+                result = work(connection)
+            self._commits += 1
+            return result
+        except sqlite3.Error as error:
+            if getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY:
+                raise _Busy from None
+            raise describe_failure(self._path, error) from error
+        finally:
+            self._lock.release()
+
+    def _flush(self, commit: int) -> None:
+        """One fsync of the log serves every commit that was made before it began."""
+        if self._flushed >= commit:
+            return
+        commits = self._commits
+        try:
+            with open(f"{self._path}-wal", "rb") as log:
+                os.fsync(log.fileno())
+        except OSError as error:
+            raise describe_failure(self._path, error) from error
+        self._flushed = commits
+
+    def _checkpoint(self) -> None:
+        # A checkpoint that fails leaves the log whole, and the next one tries again.
+        with suppress(sqlite3.Error), closing(sqlite3.connect(self._path, timeout=0.1, isolation_level=None)) as other:
+            other.execute("PRAGMA wal_checkpoint(PASSIVE)")  # most of the copying, while appends go on
+            with self._lock:
+                other.execute("PRAGMA wal_checkpoint(RESTART)")
+                # The first write to a restarted log flushes its header, so make that write here.
+                other.execute(f"PRAGMA application_id={APPLICATION_ID}")
+
+    def close(self) -> None:
+        self._disk.shutdown()
+        with self._lock:
+            self._connection.close()

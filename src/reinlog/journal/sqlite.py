@@ -1,0 +1,281 @@
+"""The embedded store: one SQLite file, shared safely by the processes of one machine."""
+
+import asyncio
+import hashlib
+import os
+import sqlite3
+import threading
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from decimal import Decimal
+from pathlib import Path
+from typing import Any, cast
+
+import msgspec
+
+from reinlog.errors import SessionBusyError, SessionError, StaleOwnerError, StoreError
+from reinlog.events import JournalEvent, Mail, decode_event, encode
+from reinlog.journal.database import Database, describe_failure
+from reinlog.journal.presence import Presence
+from reinlog.journal.schema import SEQ_BITS
+from reinlog.journal.store import Lease, SessionInfo, Tally
+
+_MAIL_POLL_SECONDS = 0.1
+_CLAIM_POLL_SECONDS = 0.02
+_EVENTS_PER_READ = 500
+_INFO = "SELECT id, user, agent, created_at, updated_at, status, title, turns, cost_usd, owner FROM sessions"
+
+
+class SqliteStore:
+    def __init__(self, file: Path) -> None:
+        self.file = file
+        self._opening = threading.Lock()
+        self._opened: tuple[Database, Presence] | None = None
+        self._close: Callable[[], object] = lambda: None
+        self._leases: dict[str, tuple[Lease, asyncio.AbstractEventLoop]] = {}
+        self._queues: dict[str, list[object]] = {}
+        self._watchers: dict[asyncio.AbstractEventLoop, asyncio.Task[None]] = {}
+
+    async def _open(self, *, create: bool = False) -> tuple[Database, Presence]:
+        return self._opened or await asyncio.to_thread(self._open_blocking, create)
+
+    def _open_blocking(self, create: bool) -> tuple[Database, Presence]:
+        with self._opening:
+            if self._opened is None:
+                try:
+                    if not self.file.exists():
+                        if not create:
+                            raise SessionError(f"There are no sessions yet: the store {self.file} does not exist.")
+                        _create_private(self.file)
+                    database = Database(self.file)
+                    self._opened = database, Presence(Path(f"{self.file}-owners"))
+                except (OSError, sqlite3.Error) as error:
+                    raise describe_failure(self.file, error) from error
+                self._close = weakref.finalize(self, _close_all, *self._opened)
+            return self._opened
+
+    async def close(self) -> None:
+        if self._opened:
+            self._opened = None
+            await asyncio.to_thread(self._close)
+
+    async def claim(
+        self,
+        session_id: str,
+        *,
+        user: str | None,
+        agent: str | None,
+        create: bool,
+        wait: float,
+        on_mail: Callable[[], object],
+    ) -> Lease:
+        loop = asyncio.get_running_loop()
+
+        def take(db: sqlite3.Connection) -> Lease | None:
+            if create:
+                now = int(time.time() * 1000)
+                db.execute(
+                    "INSERT OR IGNORE INTO sessions (id, user, agent, created_at, updated_at) VALUES (?, ?, ?, ?, ?)",
+                    (session_id, user, agent, now, now),
+                )
+            key, epoch, owner, belongs_to = self._row(db, session_id, "SELECT key, epoch, owner, user FROM sessions")
+            if belongs_to != user:
+                raise SessionError(f"Session {session_id!r} belongs to another user. Pass the user that started it.")
+            if self._is_owned(presence, session_id, owner):
+                return None
+            db.execute("UPDATE sessions SET epoch = ?, owner = ? WHERE key = ?", (epoch + 1, presence.token, key))
+            return Lease(session_id, key, epoch + 1, on_mail)
+
+        # Runs in this process take their turns in the order in which they came.
+        queue = self._queues.setdefault(session_id, [])
+        queue.append(take)
+        try:
+            database, presence = await self._open(create=create)
+            deadline = loop.time() + wait
+            while queue[0] is not take or (lease := await database.write(take)) is None:
+                if loop.time() >= deadline:
+                    raise SessionBusyError(
+                        f"Session {session_id!r} was still busy with another run after {wait:g} seconds, so this "
+                        "prompt was not recorded. Try again, raise busy_timeout, or use send() to reach that run."
+                    )
+                await asyncio.sleep(_CLAIM_POLL_SECONDS)
+            self._leases[session_id] = lease, loop
+        finally:
+            queue.remove(take)
+            if not queue:
+                self._queues.pop(session_id, None)
+        if loop not in self._watchers:
+            self._watchers[loop] = loop.create_task(self._watch_inbox(database))
+        return lease
+
+    def _is_owned(self, presence: Presence, session_id: str, owner: str | None) -> bool:
+        if owner == presence.token:
+            return session_id in self._leases
+        return owner is not None and presence.is_alive(owner)
+
+    async def release(self, lease: Lease) -> None:
+        try:
+            database, _ = await self._open()
+            await database.write(
+                lambda db: db.execute(
+                    "UPDATE sessions SET owner = NULL WHERE key = ? AND epoch = ?", (lease.key, lease.epoch)
+                )
+            )
+        finally:
+            _, loop = self._leases.pop(lease.session_id)
+            if not any(other is loop for _, other in list(self._leases.values())):
+                self._watchers.pop(loop).cancel()
+
+    async def _watch_inbox(self, database: Database) -> None:
+        """Notice mail from other processes, with one query for all the sessions that run here."""
+        while True:
+            await asyncio.sleep(_MAIL_POLL_SECONDS)
+            with suppress(StoreError):  # the runs themselves report a failing store
+                rows = await database.read(
+                    lambda db: db.execute(
+                        "SELECT id FROM sessions WHERE key IN (SELECT session FROM inbox) AND owner IS NOT NULL"
+                    ).fetchall()
+                )
+                for (session_id,) in rows:
+                    self._announce_mail(session_id)
+
+    def _announce_mail(self, session_id: str) -> None:
+        if held := self._leases.get(session_id):
+            lease, loop = held
+            loop.call_soon_threadsafe(lease.on_mail)
+
+    async def append(
+        self, lease: Lease, events: Sequence[JournalEvent], tally: Tally, *, mail_upto: int = 0, flush: bool = False
+    ) -> None:
+        if events[-1].seq >> SEQ_BITS:
+            raise StoreError(f"Session {lease.session_id!r} is full ({1 << SEQ_BITS:,} events). Start a new one.")
+        rows = [(lease.key << SEQ_BITS | event.seq, encode(event).decode()) for event in events]
+        status, title, turns, cost = tally
+
+        def insert(db: sqlite3.Connection) -> None:
+            fence = db.execute(
+                "UPDATE sessions SET updated_at = ?, status = ?, title = ?, turns = ?, cost_usd = ?"
+                " WHERE key = ? AND epoch = ?",
+                (events[-1].at, status, title, turns, None if cost is None else str(cost), lease.key, lease.epoch),
+            )
+            if not fence.rowcount:
+                raise StaleOwnerError(f"Another run has taken over session {lease.session_id!r}.")
+            db.executemany("INSERT OR IGNORE INTO events VALUES (?, ?)", rows)
+            if mail_upto:
+                db.execute("DELETE FROM inbox WHERE session = ? AND id <= ?", (lease.key, mail_upto))
+
+        database, _ = await self._open()
+        await database.write(insert, flush=flush)
+
+    async def events(self, session_id: str, *, after: int = 0) -> list[JournalEvent]:
+        events: list[JournalEvent] = []
+
+        def page(db: sqlite3.Connection) -> list[tuple[bytes]]:
+            start = self._key(db, session_id) << SEQ_BITS
+            return db.execute(
+                "SELECT CAST(body AS BLOB) FROM events WHERE id > ? AND id < ? ORDER BY id LIMIT ?",
+                (start + after + len(events), start + (1 << SEQ_BITS), _EVENTS_PER_READ),
+            ).fetchall()
+
+        database, _ = await self._open()
+        while True:
+            rows = await database.read(page)
+            try:
+                events += [decode_event(body) for (body,) in rows]
+            except msgspec.DecodeError as error:
+                raise StoreError(f"Session {session_id!r} in {self.file} has a damaged event: {error}.") from error
+            if len(rows) < _EVENTS_PER_READ:
+                return events
+            await asyncio.sleep(0)  # a long journal must not hold up other sessions
+
+    async def post(self, session_id: str, mail: Mail) -> None:
+        database, _ = await self._open()
+        await database.write(
+            lambda db: db.execute(
+                "INSERT INTO inbox (session, body) VALUES (?, ?)", (self._key(db, session_id), encode(mail).decode())
+            ),
+            flush=True,
+        )
+        self._announce_mail(session_id)
+
+    async def inbox(self, session_id: str) -> list[tuple[int, Mail]]:
+        database, _ = await self._open()
+        rows = await database.read(
+            lambda db: db.execute(
+                "SELECT inbox.id, body FROM inbox JOIN sessions ON key = session WHERE sessions.id = ? ORDER BY 1",
+                (session_id,),
+            ).fetchall()
+        )
+        return [(number, cast(Mail, decode_event(body))) for number, body in rows]
+
+    async def put_blob(self, lease: Lease, data: bytes) -> str:
+        def insert(db: sqlite3.Connection) -> str:
+            digest = hashlib.sha256(data).hexdigest()
+            db.execute("INSERT OR IGNORE INTO blobs VALUES (?, ?)", (digest, data))
+            db.execute("INSERT OR IGNORE INTO blob_uses VALUES (?, ?)", (lease.key, digest))
+            return digest
+
+        database, _ = await self._open()
+        return await database.write(insert, bulk=True)
+
+    async def get_blob(self, session_id: str, digest: str) -> bytes:
+        database, _ = await self._open()
+        row = await database.read(
+            lambda db: db.execute(
+                "SELECT data FROM blob_uses JOIN blobs USING (hash) WHERE session = ? AND hash = ?",
+                (self._key(db, session_id), digest),
+            ).fetchone(),
+            bulk=True,
+        )
+        if row is None:
+            raise StoreError(f"Session {session_id!r} has no stored content {digest[:12]}.")
+        return bytes(row[0])
+
+    async def session(self, session_id: str) -> SessionInfo:
+        database, presence = await self._open()
+        return self._info(presence, await database.read(lambda db: self._row(db, session_id, _INFO)))
+
+    async def sessions(self, *, limit: int, user: str | None = None) -> list[SessionInfo]:
+        try:
+            database, presence = await self._open()
+        except SessionError:
+            return []
+        query = f"{_INFO} WHERE ?1 IS NULL OR user = ?1 ORDER BY key DESC LIMIT ?2"
+        rows = await database.read(lambda db: db.execute(query, (user, limit)).fetchall(), bulk=True)
+        return [self._info(presence, row) for row in rows]
+
+    def _info(self, presence: Presence, row: Any) -> SessionInfo:
+        session_id, user, agent, created_at, updated_at, status, title, turns, cost, owner = row
+        if status == "running" and not self._is_owned(presence, session_id, owner):
+            status = "interrupted"
+        cost_usd = None if cost is None else Decimal(cost)
+        return SessionInfo(session_id, user, agent, created_at, updated_at, status, title, turns, cost_usd)
+
+    def _key(self, db: sqlite3.Connection, session_id: str) -> int:
+        return int(self._row(db, session_id, "SELECT key FROM sessions")[0])
+
+    def _row(self, db: sqlite3.Connection, session_id: str, select: str) -> Any:
+        row = db.execute(f"{select} WHERE id = ?", (session_id,)).fetchone()
+        if row is None:
+            raise SessionError(f"There is no session {session_id!r} in {self.file}.")
+        return row
+
+
+def _create_private(file: Path) -> None:
+    """Journals hold customers' data: keep them from other accounts, and out of git."""
+    if not file.parent.exists():
+        file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        (file.parent / ".gitignore").write_text(f"/.gitignore\n/{file.name}*\n")
+    # Linked into place, because closing a descriptor of the file itself would drop this process's locks on it.
+    blank = file.with_name(f"{file.name}-{os.urandom(4).hex()}")
+    blank.touch(0o600)
+    with suppress(OSError):  # it exists by now, or the file system has no links and SQLite creates it
+        os.link(blank, file)
+    blank.unlink()
+
+
+def _close_all(database: Database, presence: Presence) -> None:
+    database.close()
+    presence.close()

@@ -1,0 +1,93 @@
+"""What every store provides."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from msgspec import Struct
+
+from reinlog.events import JournalEvent, Mail
+
+
+@dataclass(slots=True, eq=False)
+class Lease:
+    """The right to append to one session, until another run claims it."""
+
+    session_id: str
+    key: int
+    epoch: int
+    on_mail: Callable[[], object]
+
+
+class Tally(NamedTuple):
+    """A session's totals, kept beside its events so that listing sessions reads no journal."""
+
+    status: str
+    title: str
+    turns: int
+    cost_usd: Decimal | None
+
+
+class SessionInfo(Struct, frozen=True):
+    session_id: str
+    user: str | None
+    agent: str | None
+    created_at: int  # Unix time in milliseconds
+    updated_at: int
+    status: str  # "running", "interrupted", or the subtype of the last result
+    title: str
+    turns: int
+    cost_usd: Decimal | None
+
+
+class Store(Protocol):
+    @property
+    def file(self) -> Path | None:
+        """The file that holds the store. Tools are kept from it, and from its companions `FILE-*`."""
+
+    async def claim(
+        self,
+        session_id: str,
+        *,
+        user: str | None,
+        agent: str | None,
+        create: bool,
+        wait: float,
+        on_mail: Callable[[], object],
+    ) -> Lease:
+        """Become the session's owner, waiting up to `wait` seconds for a living one to finish.
+
+        `on_mail` is called on the claimer's event loop, perhaps more than once, when the inbox has something.
+        """
+
+    async def release(self, lease: Lease) -> None: ...
+
+    async def append(
+        self, lease: Lease, events: Sequence[JournalEvent], tally: Tally, *, mail_upto: int = 0, flush: bool = False
+    ) -> None:
+        """Add events and drop the inbox up to id `mail_upto`, all or nothing.
+
+        Events that this lease has already added are skipped, so an interrupted append can be repeated.
+        `flush` also waits for the disk.
+        """
+
+    async def events(self, session_id: str, *, after: int = 0) -> list[JournalEvent]: ...
+
+    async def post(self, session_id: str, mail: Mail) -> None: ...
+
+    async def inbox(self, session_id: str) -> list[tuple[int, Mail]]: ...
+
+    async def put_blob(self, lease: Lease, data: bytes) -> str:
+        """Store content once, however many sessions use it, and return its hash."""
+
+    async def get_blob(self, session_id: str, digest: str) -> bytes:
+        """Read content that this session stored."""
+
+    async def session(self, session_id: str) -> SessionInfo: ...
+
+    async def sessions(self, *, limit: int, user: str | None = None) -> list[SessionInfo]:
+        """The newest sessions first."""
+
+    async def close(self) -> None: ...

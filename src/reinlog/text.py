@@ -1,0 +1,40 @@
+"""Making text fit to be stored and sent."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+# A shorter "secret" is a placeholder such as "none", and replacing it would mangle ordinary words.
+_SHORTEST_SECRET = 8
+
+
+def well_formed(text: str) -> str:
+    """Replace lone surrogates, which neither UTF-8 nor any provider accepts."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def head_and_tail(text: str, limit: int, note: str = "") -> str:
+    """Keep `limit` characters from the two ends, and say what was left out between them."""
+    if len(text) <= limit:
+        return text
+    head = limit * 2 // 3
+    gap = f"\n[... {len(text) - limit:,} characters left out.{note and ' ' + note}]\n"
+    return text[:head] + gap + text[len(text) - limit + head :]
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    close = get_close_matches(word.lower(), by_lower_case, n=1)
+    return f" Did you mean {by_lower_case[close[0]]!r}?" if close else ""
+
+
+class Redactor:
+    """Cleans text from outside before it enters the journal: well formed, and without known secrets."""
+
+    def __init__(self, secrets: Iterable[str] = ()) -> None:
+        # Longest first, so that a secret which contains another is replaced whole.
+        self._secrets = sorted({s for s in secrets if len(s) >= _SHORTEST_SECRET}, key=len, reverse=True)
+
+    def __call__(self, text: str) -> str:
+        for secret in self._secrets:
+            text = text.replace(secret, "[redacted]")
+        return well_formed(text)
