@@ -1,0 +1,1 @@
+"""Talking to models: the two wire formats, their transport, and the local model."""
