@@ -1,0 +1,41 @@
+"""Reading a text file of any size in runs of whole lines."""
+
+import gzip
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+from reinlog.errors import ToolError
+from reinlog.tools.context import AnyContext
+
+_RUN_BYTES = 1 << 18
+_LONGEST_LINE = 1 << 24
+
+
+class BinaryFile(ToolError):
+    pass
+
+
+def line_runs(context: AnyContext, path: str) -> Iterator[bytes]:
+    """Each run ends with a newline. Rotated logs (.gz) are unpacked, and Windows line ends become plain ones."""
+    with context.workspace.open(path) as raw:
+        file: Any = gzip.GzipFile(fileobj=raw) if path.endswith(".gz") else raw
+        try:
+            run = file.read(_RUN_BYTES).removeprefix(b"\xef\xbb\xbf")
+            # A log that was truncated while open starts with a hole of zeros, and is still text.
+            if b"\0" in run.lstrip(b"\0")[:1024]:
+                raise BinaryFile(f"{path} is not UTF-8 text.")
+            while run and not context.abandoned:
+                if not run.endswith(b"\n"):
+                    rest = file.readline(_LONGEST_LINE)
+                    if len(rest) == _LONGEST_LINE:
+                        raise BinaryFile(f"{path} has a line of over {_LONGEST_LINE >> 20} MB.")
+                    run += rest if rest.endswith(b"\n") else rest + b"\n"
+                yield run.replace(b"\r\n", b"\n") if b"\r" in run else run
+                run = file.read(_RUN_BYTES)
+        except (OSError, EOFError, zlib.error) as error:
+            raise ToolError(f"Cannot read {path}: {error}.") from None
+
+
+def decode(line: bytes) -> str:
+    return line.strip(b"\0").decode(errors="replace")
