@@ -1,0 +1,27 @@
+"""A runtime for LLM agents that run unattended."""
+
+from reinlog.agent import Agent
+from reinlog.agent_file import load_agent
+from reinlog.errors import ConfigError, ReinlogError, SessionBusyError, SessionError, StoreError, ToolError
+from reinlog.result import PendingCall, Result, ToolCall
+from reinlog.tools.attachments import Attachment
+from reinlog.tools.context import ToolContext
+from reinlog.tools.definition import Tool, tool
+
+__all__ = [
+    "Agent",
+    "Attachment",
+    "ConfigError",
+    "PendingCall",
+    "ReinlogError",
+    "Result",
+    "SessionBusyError",
+    "SessionError",
+    "StoreError",
+    "Tool",
+    "ToolCall",
+    "ToolContext",
+    "ToolError",
+    "load_agent",
+    "tool",
+]

@@ -1,0 +1,3 @@
+from reinlog.cli import main
+
+main()

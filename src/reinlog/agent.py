@@ -1,0 +1,193 @@
+"""Settings in, Result out."""
+
+import asyncio
+import contextvars
+import os
+from collections.abc import AsyncGenerator, Coroutine, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Self, TypedDict, Unpack
+
+from reinlog.errors import ConfigError
+from reinlog.events import CancelRequested, JournalEvent, Json, LiveEvent, UserMessage
+from reinlog.journal import open_store
+from reinlog.loop.inbox import decide
+from reinlog.loop.run import run_session
+from reinlog.loop.session import Listener
+from reinlog.loop.setup import Setup, refuse_unbounded
+from reinlog.result import Result
+from reinlog.settings import Settings
+from reinlog.tools.attachments import Attachable, Prepared, is_url, prepare
+
+MAX_PROMPT_CHARACTERS = 10_000_000
+_ADJUSTABLE = ("max_budget_usd", "max_session_usd", "max_turns", "max_tokens")
+
+
+class RunOptions(TypedDict, total=False):
+    session_id: str | None
+    user: str | None
+    deps: Any
+    attachments: Sequence[Attachable]
+
+
+@dataclass(eq=False)
+class Agent(Settings):
+    """A model with tools, limits and a store. One agent can run many sessions at once.
+
+    The settings are listed in docs/settings.md. Only the limits can be changed afterwards.
+    """
+
+    def __post_init__(self) -> None:
+        self._store = open_store(self.store)
+        self._setup = Setup(self, self._store.file)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if "_setup" in vars(self) and name in self.__dataclass_fields__ and name not in _ADJUSTABLE:
+            raise ConfigError(f"{name} is fixed once an agent is made. Use dataclasses.replace(agent, {name}=...).")
+        super().__setattr__(name, value)
+
+    async def run(self, prompt: str | None = None, **options: Unpack[RunOptions]) -> Result:
+        """Work on a prompt until it is answered or a limit stops it. With no prompt, finish an interrupted run.
+
+        Args:
+            session_id: An unknown id starts a session, and a known one continues it.
+            user: Who the session belongs to. It is recorded at the start, and must be the same ever after.
+            deps: Anything; tools get it as `ToolContext.deps`.
+            attachments: Images, PDFs and text files.
+        """
+        return await self._run(prompt, None, **options)
+
+    def run_sync(self, prompt: str | None = None, **options: Unpack[RunOptions]) -> Result:
+        """`run` for code that is not async. It also works where a loop is already running, as in a notebook."""
+        return _run_blocking(self.run(prompt, **options))
+
+    async def stream(
+        self, prompt: str | None = None, **options: Unpack[RunOptions]
+    ) -> AsyncGenerator[LiveEvent | Result, None]:
+        """`run`, yielding journal events and text as they happen, and the Result last. Closing it stops the run."""
+        queue: asyncio.Queue[LiveEvent | None] = asyncio.Queue()
+        task = asyncio.create_task(self._run(prompt, queue.put_nowait, **options))
+        task.add_done_callback(lambda _: queue.put_nowait(None))
+        try:
+            while (event := await queue.get()) is not None:
+                yield event
+        finally:
+            if task.cancel():
+                await asyncio.wait([task])
+        yield task.result()
+
+    async def approve(self, session_id: str, call_id: str | None = None) -> None:
+        """Let a waiting call run at the next `run(session_id=...)`. The id may be left out if only one waits."""
+        await decide(self._store, session_id, call_id, approved=True)
+
+    async def deny(self, session_id: str, call_id: str | None = None, reason: str = "") -> None:
+        """Refuse a waiting call. The model is told the reason."""
+        await decide(self._store, session_id, call_id, approved=False, reason=self._setup.redact(reason))
+
+    async def cancel(self, session_id: str) -> None:
+        """Interrupt the session's run, in whichever process it is."""
+        await self._store.post(session_id, CancelRequested())
+
+    async def send(self, session_id: str, message: str) -> None:
+        """Give the session's run a message between two steps. If there is no run, the next one gets it."""
+        _check_prompt(message)
+        await self._store.post(session_id, UserMessage(self._setup.redact(message), mid_run=True))
+
+    async def history(self, session_id: str) -> list[JournalEvent]:
+        """The session's journal."""
+        return await self._store.events(session_id)
+
+    async def prepare(self) -> None:
+        """Check that there is a key, and load a local model. Every run does this; call it to fail early."""
+        await self._setup.model.prepare()
+
+    def set_origin(self, origin: Json) -> None:
+        """Record with each run how this agent was built, for a program that has to build it again."""
+        self._setup.origin = origin
+
+    async def aclose(self) -> None:
+        await self._setup.model.close()
+        await self._store.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
+
+    async def _run(
+        self,
+        prompt: str | None,
+        listener: Listener | None,
+        *,
+        session_id: str | None = None,
+        user: str | None = None,
+        deps: Any = None,
+        attachments: Sequence[Attachable] = (),
+    ) -> Result:
+        setup = self._setup
+        setup.caps = setup.check_caps()
+        for name, value in (("session_id", session_id), ("user", user)):
+            if value is not None and not (isinstance(value, str) and 0 < len(value) <= 256 and value.isprintable()):
+                raise ConfigError(f"{name} must be 1 to 256 printable characters, not {value!r:.80}.")
+        if prompt is None and session_id is None and not attachments:
+            raise ConfigError("Give a prompt, or the session_id of a run to finish.")
+        message = await self._read_message(prompt, attachments) if prompt is not None or attachments else None
+        await self.prepare()
+        return await run_session(
+            setup, self._store, session_id or new_session_id(), message, user=user, deps=deps, listener=listener
+        )
+
+    async def _read_message(self, prompt: str | None, attachments: Sequence[Attachable]) -> list[Prepared]:
+        if isinstance(attachments, (str, bytes, os.PathLike)):
+            raise ConfigError('attachments must be a list, such as ["invoice.png"].')
+        parts: list[Prepared] = []
+        for source in attachments:
+            if is_url(source):
+                refuse_unbounded(self._setup.caps, "An attachment by URL")
+            parts += await asyncio.to_thread(prepare, source)
+        if not self._setup.model.sees_media and not all(isinstance(part, str) for part in parts):
+            raise ConfigError(f"{self._setup.model.id} reads only text, so it cannot take an image or a PDF.")
+        if prompt or not parts:
+            parts.append(_check_prompt(prompt))
+        return parts
+
+
+def new_session_id() -> str:
+    return os.urandom(8).hex()
+
+
+def _check_prompt(prompt: object) -> str:
+    if not isinstance(prompt, str) or not prompt or prompt.isspace():
+        raise ConfigError("The prompt is empty." if isinstance(prompt, str) else "The prompt must be a string.")
+    if len(prompt) > MAX_PROMPT_CHARACTERS:
+        raise ConfigError(f"The prompt has over {MAX_PROMPT_CHARACTERS:,} characters. Let a tool read it from a file.")
+    return prompt
+
+
+def _run_blocking(work: Coroutine[Any, Any, Result]) -> Result:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:
+        return _run_in_thread(work)
+    return asyncio.run(work)
+
+
+def _run_in_thread(work: Coroutine[Any, Any, Result]) -> Result:
+    loop = asyncio.new_event_loop()
+    task = loop.create_task(work, context=contextvars.copy_context())
+
+    def run() -> Result:
+        with asyncio.Runner(loop_factory=lambda: loop) as runner:
+            return runner.run(asyncio.wait_for(task, None))
+
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            return thread.submit(run).result()
+        except KeyboardInterrupt:  # the notebook's stop button
+            with suppress(RuntimeError):
+                loop.call_soon_threadsafe(task.cancel)
+            raise

@@ -1,0 +1,50 @@
+"""The `reinlog` command: parse, call, print."""
+
+import os
+import sys
+
+from cyclopts import App, CycloptsError, Parameter
+
+from reinlog.cli import run, sessions
+from reinlog.cli.terminal import Exit, printable
+from reinlog.errors import ReinlogError
+
+
+def _version() -> str:
+    from importlib.metadata import version
+
+    return version("reinlog")
+
+
+app = App(
+    name="reinlog",
+    help="Run LLM agents with a journal, a hard budget and loops that end.",
+    version=_version,
+    default_parameter=Parameter(negative=(), show_default=False),
+    result_action="return_value",
+)
+for _command in (run.run, run.chat, sessions.sessions, sessions.show, sessions.approve, sessions.deny, sessions.cancel):
+    app.command(_command, sort_key=len(list(app)))
+
+
+def main() -> None:
+    for stream in (sys.stdin, sys.stdout, sys.stderr):
+        # Under cron the locale is often ASCII, and the text Vietnamese.
+        if stream and hasattr(stream, "reconfigure"):
+            stream.reconfigure(encoding="utf-8", errors="replace")
+    try:
+        code = app(exit_on_error=False) or Exit.SUCCESS
+        sys.stdout.flush()
+    except CycloptsError:
+        code = Exit.WRONG_INPUT
+    except ReinlogError as error:
+        print(f"reinlog: {printable(str(error))}", file=sys.stderr)
+        code = Exit.WRONG_INPUT
+    except KeyboardInterrupt:
+        code = Exit.INTERRUPTED
+    except OSError as error:  # the output's reader has gone, or its disk is full
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if not isinstance(error, BrokenPipeError):
+            print(f"reinlog: {error}", file=sys.stderr)
+        code = Exit.FAILED
+    sys.exit(code)

@@ -1,0 +1,82 @@
+"""Building the agent that a command line describes."""
+
+import os
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from reinlog.agent import Agent
+from reinlog.agent_file import load_agent
+from reinlog.errors import ConfigError
+from reinlog.events import Json, RunStarted
+from reinlog.journal import open_store
+from reinlog.models.base import Effort
+
+
+@Parameter(name="*")
+@dataclass
+class AgentFlags:
+    """Each flag outranks the agent file."""
+
+    model: str | None = None
+    """claude-sonnet-5-6 by default; or anthropic:NAME, openai:NAME, local:HF_REPO."""
+    base_url: str | None = None
+    """A gateway's address."""
+    system: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None
+    """The system prompt."""
+    tools: str | None = None
+    """Built-in tools, such as Read,Glob,Grep."""
+    workspace: str | None = None
+    """The folder that file tools can use."""
+    max_budget_usd: float | None = None
+    """The cap for one prompt, 5 by default."""
+    max_session_usd: float | None = None
+    """The cap for the session's life."""
+    max_turns: int | None = None
+    """The most model calls for one prompt, 200 by default."""
+    max_tokens: int | None = None
+    """The most output tokens for one call, 16000 by default."""
+    effort: Effort | None = None
+    """How hard the model thinks."""
+    store: str | None = None
+    """Where sessions are kept; else REINLOG_STORE; else ./.reinlog/."""
+
+    def as_settings(self) -> Json:
+        given = {flag.name: value for flag in fields(self) if (value := getattr(self, flag.name)) is not None}
+        if self.tools is not None:
+            given["tools"] = self.tools.replace(",", " ").split()
+        if self.workspace is not None:
+            given["workspace"] = os.path.abspath(self.workspace)
+        return given
+
+
+async def build_agent(file: Path | None, flags: AgentFlags, resume: str | None) -> tuple[Agent, str | None]:
+    """The agent, and the user of the session to resume. A resume keeps the file and flags that the session had."""
+    settings, user = flags.as_settings(), None
+    if resume:
+        location = flags.store or (load_agent(file, **settings).store if file else None)
+        store = open_store(location)
+        try:
+            user = (await store.session(resume)).user
+            runs = [event for event in await store.events(resume) if isinstance(event, RunStarted)]
+        finally:
+            await store.close()
+        origin = runs[-1].origin if runs else None
+        if origin is None and file is None and flags.model is None:
+            raise ConfigError(f"Session {resume!r} was run by a program. Resume it there, or name an agent file.")
+        if origin:
+            file = file or (origin["file"] and Path(origin["file"]))
+            settings = origin["flags"] | settings
+            if origin["hidden_url"] and "base_url" not in settings:
+                raise ConfigError("This session's --base-url held credentials, so it was not saved. Give it again.")
+        settings["store"] = location
+    agent = load_agent(file, **settings) if file else Agent(**settings)
+    hidden_url = any(mark in settings.get("base_url", "") for mark in "@?")
+    saved = {key: value for key, value in settings.items() if key != "store" and not (key == "base_url" and hidden_url)}
+    # A resume from another folder must still see the same files.
+    if os.fspath(agent.workspace) == ".":
+        saved["workspace"] = os.getcwd()
+    agent.set_origin({"file": file and str(file.resolve()), "flags": saved, "hidden_url": hidden_url})
+    return agent, user

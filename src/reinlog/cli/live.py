@@ -1,0 +1,88 @@
+"""Showing a run to a person as it happens."""
+
+import os
+import sys
+from contextlib import suppress
+from decimal import Decimal
+
+from reinlog import events as ev
+from reinlog.budget.money import format_dollars
+from reinlog.cli.terminal import as_json, command_line, describe_call, one_line, say
+from reinlog.result import Result
+
+_GENERATIONS = {
+    "definition": "the agent has changed; rebuilding the context",
+    "compaction": "compacting the context",
+    "overflow": "the context overflowed; compacting it",
+    "signature": "the provider refused earlier thinking; going on without it",
+    "refused": "the provider refused some content; going on without it",
+}
+
+
+class LiveView:
+    """Progress goes to standard error, so that standard output holds the answer alone."""
+
+    def __init__(self, store: object, *, quiet: bool = False) -> None:
+        self._store, self._quiet = store, quiet
+        self._is_one_screen = False
+        with suppress(OSError, ValueError):
+            self._is_one_screen = os.path.sameopenfile(sys.stdout.fileno(), sys.stderr.fileno()) and not quiet
+        self._mid_line = False
+        self._last_text = ""
+        self._cost: Decimal | None = ev.ZERO
+        self._calls: dict[str, ev.Call] = {}
+
+    def _note(self, text: str, style: str = "dim") -> None:
+        say("\n" * self._mid_line + text, style, to=sys.stderr)
+        self._mid_line = False
+
+    def show(self, event: ev.LiveEvent) -> None:
+        if self._quiet:
+            return
+        match event:
+            case ev.TextDelta(text):
+                say(text, to=sys.stderr, end="")
+                self._mid_line = not text.endswith("\n")
+            case ev.TextRetracted():
+                self._note("[the text above was dropped]", "yellow")
+            case ev.ModelReplied():
+                self._cost = None if self._cost is None or event.cost_usd is None else self._cost + event.cost_usd
+                self._last_text = event.text
+                self._calls = {call.id: call for call in event.calls}
+            case ev.ToolStarted() if event.call_id in self._calls:
+                self._note(f"→ {describe_call(self._calls[event.call_id])}  [{format_dollars(self._cost)}]", "cyan")
+            case ev.ToolFinished() if event.status != "ok":
+                self._note(f"  {event.status}: {one_line(event.content, 200)}", "yellow")
+            case ev.ModelFailed() if event.retry_in is not None:
+                self._note(f"{event.message} Retrying in {event.retry_in:.1f} s.", "yellow")
+            case ev.Notice():
+                self._note(one_line(event.text, 160), "yellow")
+            case ev.GenerationStarted() if event.reason in _GENERATIONS:
+                self._note(f"[{_GENERATIONS[event.reason]}]")
+
+    def finish(self, result: Result) -> None:
+        if self._mid_line:
+            self._note("")
+        answer = (result.result or "") if result.structured_output is None else as_json(result.structured_output)
+        if answer and not (self._is_one_screen and self._last_text and self._last_text in (result.result or "")):
+            say(answer)
+        for error in result.errors:
+            self._note(error, "red")
+        session = result.session_id
+        for call in result.tool_calls:
+            if call.status == "unknown":
+                self._note(f"The outcome of {call.name} ({call.call_id}) is unknown.", "yellow")
+        for waiting in result.pending:
+            self._note(f"Waiting: {waiting.name} {as_json(waiting.input)}\n{waiting.reason}", "yellow")
+            self._note(f"  {command_line('approve', session, waiting.call_id, store=self._store)}   (or deny)")
+            self._note(f"  {command_line('run', '--resume', session, store=self._store)}")
+        if not self._quiet:
+            self._note(_summary(result))
+
+
+def _summary(result: Result) -> str:
+    cost = format_dollars(result.total_cost_usd) + " (estimated)" * result.cost_is_estimate
+    if result.unconfirmed_cost_usd:
+        cost += f" + up to {format_dollars(result.unconfirmed_cost_usd)} unconfirmed"
+    turns = f"{result.num_turns} turn{'s' * (result.num_turns != 1)}"
+    return f"{result.subtype} · {turns} · {cost} · {result.duration_ms / 1000:.1f} s · session {result.session_id}"

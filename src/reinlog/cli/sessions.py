@@ -1,0 +1,117 @@
+"""The commands that read a session or post to its inbox."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from datetime import datetime
+from typing import Annotated, TypeVar
+
+from cyclopts import Parameter, validators
+
+from reinlog.budget.money import format_dollars
+from reinlog.cli.terminal import command_line, one_line, print_json, say
+from reinlog.cli.transcript import print_transcript
+from reinlog.errors import SessionError
+from reinlog.events import CancelRequested
+from reinlog.journal import Store, open_store
+from reinlog.loop.inbox import decide
+
+T = TypeVar("T")
+StoreFlag = Annotated[str | None, Parameter(help="Where sessions are kept; else REINLOG_STORE; else ./.reinlog/.")]
+
+
+def with_store(location: str | None, work: Callable[[Store], Awaitable[T]]) -> T:
+    async def run() -> T:
+        store = open_store(location)
+        try:
+            return await work(store)
+        finally:
+            await store.close()
+
+    return asyncio.run(run())
+
+
+def sessions(
+    *,
+    limit: Annotated[int, Parameter(validator=validators.Number(gte=1, lt=2**63))] = 20,
+    user: str | None = None,
+    json: bool = False,
+    store: StoreFlag = None,
+) -> None:
+    """List sessions, the newest first.
+
+    Args:
+        limit: How many, 20 by default.
+        user: Only this user's.
+        json: Print a JSON array.
+    """
+    found = with_store(store, lambda opened: opened.sessions(limit=limit, user=user))
+    if json or not found:
+        return print_json(found) if json else say("No sessions yet.")
+    rows = [("SESSION", "UPDATED", "AGENT", "STATUS", "TURNS", "COST", "PROMPT")]
+    for info in found:
+        updated = f"{datetime.fromtimestamp(info.updated_at / 1000):%Y-%m-%d %H:%M}"
+        facts = (info.agent or "-", info.status, str(info.turns), format_dollars(info.cost_usd))
+        rows.append((info.session_id, updated, *facts, one_line(info.title, 40)))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    say(lines[0], "bold")
+    return say("\n".join(lines[1:]))
+
+
+def show(session_id: str, /, *, full: bool = False, json: bool = False, store: StoreFlag = None) -> None:
+    """Print a session step by step.
+
+    Args:
+        session_id: The session.
+        full: Do not shorten calls and results.
+        json: Print the journal, one event a line.
+    """
+
+    async def work(opened: Store) -> None:
+        events = await opened.events(session_id)
+        if json:
+            for event in events:
+                print_json(event)
+        else:
+            await print_transcript(opened, session_id, events, full=full)
+
+    with_store(store, work)
+
+
+def approve(session_id: str, call_id: str | None = None, /, *, store: StoreFlag = None) -> None:
+    """Let a waiting call run when the session is resumed.
+
+    Args:
+        session_id: The session.
+        call_id: The call, if more than one waits.
+    """
+    decided = with_store(store, lambda opened: decide(opened, session_id, call_id, approved=True))
+    say(f"Approved {decided}. To go on: {command_line('run', '--resume', session_id, store=store)}")
+
+
+def deny(session_id: str, call_id: str | None = None, /, *, reason: str = "", store: StoreFlag = None) -> None:
+    """Refuse a waiting call.
+
+    Args:
+        session_id: The session.
+        call_id: The call, if more than one waits.
+        reason: What to tell the model.
+    """
+    decided = with_store(store, lambda opened: decide(opened, session_id, call_id, approved=False, reason=reason))
+    say(f"Denied {decided}. To go on: {command_line('run', '--resume', session_id, store=store)}")
+
+
+def cancel(session_id: str, /, *, store: StoreFlag = None) -> None:
+    """Interrupt a session that is running, in whichever process.
+
+    Args:
+        session_id: The session.
+    """
+
+    async def work(opened: Store) -> None:
+        if (status := (await opened.session(session_id)).status) != "running":
+            raise SessionError(f"Session {session_id!r} is not running: its status is {status}.")
+        await opened.post(session_id, CancelRequested())
+
+    with_store(store, work)
+    say(f"Asked session {session_id} to stop.")

@@ -1,0 +1,68 @@
+"""Noticing a model that is going round in circles."""
+
+import re
+from collections import Counter
+from collections.abc import Hashable, Iterator
+
+import msgspec
+
+from reinlog.events import Call, ToolFinished
+
+_WARN_AT, _STOP_AT = 3, 4
+_canonical = msgspec.json.Encoder(order="sorted").encode
+
+
+class LoopGuard:
+    """Counts the replies in which something happened again, since the last call that was new and succeeded.
+
+    A cycle needs no rule of its own: none of its calls is new, so each of them counts once a round.
+    """
+
+    def __init__(self) -> None:
+        self._succeeded: set[Hashable] = set()
+        self._repeats: Counter[Hashable] = Counter()
+        self._this_reply: dict[Hashable, str] = {}
+        self._progressed = False
+        self.warning: str | None = None
+        self.stuck: str | None = None
+
+    def observe(self, call: Call, result: ToolFinished) -> None:
+        if result.status == "invalid":
+            self._this_reply["invalid"] = "an invalid tool call"
+        elif result.polling:
+            pass
+        elif result.status == "ok":
+            key = hash((call.name, _canonical(call.input), result.blob or result.content, result.media))
+            self._this_reply[key] = f"the same {call.name} call with the same result"
+            self._progressed |= key not in self._succeeded
+            self._succeeded.add(key)
+        else:
+            for error in (result.blob or result.content, _without_arguments(result.content, call)):
+                self._this_reply[call.name, error] = f"the same error from {call.name}"
+
+    def end_reply(self) -> None:
+        if self._progressed:
+            self._repeats.clear()
+        before = max(self._repeats.values(), default=0)
+        for key, what in self._this_reply.items():
+            times = self._repeats[key] = self._repeats[key] + 1
+            if times >= _STOP_AT:
+                self.stuck = f"{what}, {times} times"
+            elif times == _WARN_AT > before:
+                self.warning = f"{what}, {times} times"
+        self._this_reply.clear()
+        self._progressed = False
+
+
+def _without_arguments(error: str, call: Call) -> str:
+    """An error often quotes its arguments, as in "no order 17", and is the same error all the same."""
+    values = sorted({text for text in _scalars(call.input) if 0 < len(text) < 500}, key=len, reverse=True)[:50]
+    return re.sub(rf"(?<!\w)({'|'.join(map(re.escape, values))})(?!\w)", "_", error) if values else error
+
+
+def _scalars(value: object) -> Iterator[str]:
+    if isinstance(value, (dict, list)):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _scalars(inner)
+    else:
+        yield str(value)

@@ -1,0 +1,77 @@
+"""Input from outside a run: messages, decisions and cancels, which reach the owner through the store."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+from reinlog.errors import SessionError, StoreError
+from reinlog.events import ApprovalDecided, CancelRequested, Mail
+from reinlog.journal import Store
+from reinlog.loop.state import State
+
+
+class Mailbox:
+    """The owner's end of the inbox."""
+
+    def __init__(self, store: Store, session_id: str) -> None:
+        self._store, self._session_id = store, session_id
+        self._collected = 0
+        self._scope: asyncio.Timeout | None = None
+        self._peeking: asyncio.Task[None] | None = None
+        self.has_rung = False
+
+    def ring(self) -> None:
+        self.has_rung = True
+        if self._scope and (self._peeking is None or self._peeking.done()):
+            self._peeking = asyncio.create_task(self._interrupt_on_cancel())
+
+    async def collect(self) -> list[tuple[int, Mail]]:
+        self.has_rung = False
+        mail = await self._uncollected()
+        self._collected = mail[-1][0] if mail else self._collected
+        return mail
+
+    async def _uncollected(self) -> list[tuple[int, Mail]]:
+        return [entry for entry in await self._store.inbox(self._session_id) if entry[0] > self._collected]
+
+    async def _interrupt_on_cancel(self) -> None:
+        with suppress(StoreError):
+            is_cancelled = any(isinstance(item, CancelRequested) for _, item in await self._uncollected())
+            if is_cancelled and self._scope and not self._scope.expired():
+                self._scope.reschedule(0)
+
+    @asynccontextmanager
+    async def interrupted_by_cancel(self) -> AsyncIterator[None]:
+        """A cancel in the inbox ends the block early. A timeout is asyncio's way to cancel only a block."""
+        try:
+            async with asyncio.timeout(None) as self._scope:
+                yield
+        except TimeoutError:
+            if not (self._scope and self._scope.expired()):
+                raise
+        finally:
+            self._scope = None
+
+    def close(self) -> None:
+        if self._peeking:
+            self._peeking.cancel()
+
+
+async def decide(store: Store, session_id: str, call_id: str | None, *, approved: bool, reason: str = "") -> str:
+    """Post a person's decision on a waiting call, or on one with an unknown outcome. Returns the call's id."""
+    state = State(await store.events(session_id))
+    for _, item in await store.inbox(session_id):
+        if isinstance(item, ApprovalDecided):
+            state.apply(item)
+    waiting = [call.call.id for call in state.waiting()]
+    unknown = list(state.unresolved.values())
+    if (await store.session(session_id)).status != "running":
+        unknown += [key for key, call in state.open.items() if call.started and call.started.effect == "once"]
+    if call_id is None and len(waiting or unknown) == 1:
+        call_id = (waiting or unknown)[0]
+    if call_id is None or call_id not in waiting + unknown:
+        choices = f"These do: {', '.join(waiting + unknown)}." if waiting + unknown else "No call does."
+        problem = f"Call {call_id!r} needs no decision" if call_id else "Name the call that needs a decision"
+        raise SessionError(f"{problem} in session {session_id!r}. {choices}")
+    await store.post(session_id, ApprovalDecided(call_id, approved, reason))
+    return call_id

@@ -1,0 +1,63 @@
+"""A session that this run owns: the only way to change its state is to record an event."""
+
+import time
+from collections.abc import Callable
+
+from reinlog.errors import ToolError
+from reinlog.events import JournalEvent, LiveEvent, Media
+from reinlog.journal import Lease, Store, Tally
+from reinlog.loop.state import State
+from reinlog.text import Redactor
+from reinlog.tools.attachments import Prepared
+
+Listener = Callable[[LiveEvent], object]
+
+
+class Session:
+    def __init__(self, store: Store, lease: Lease, state: State, redact: Redactor, listener: Listener | None) -> None:
+        self.id = lease.session_id
+        self.store = store
+        self.state = state
+        self.redact = redact
+        self.listener = listener
+        self.mail_taken = 0  # inbox ids up to this one are dropped with the next commit
+        self._lease = lease
+        self._unsaved: list[JournalEvent] = []
+
+    def record(self, event: JournalEvent) -> None:
+        """Fold an event in. It is saved with the next commit, which comes before anything acts on it."""
+        event.seq, event.at = self.state.seq + 1, int(time.time() * 1000)
+        self.state.apply(event)
+        self._unsaved.append(event)
+
+    async def commit(self, *, flush: bool = False) -> None:
+        if not self._unsaved:
+            return
+        state, events, mail_taken = self.state, self._unsaved.copy(), self.mail_taken
+        tally = Tally(state.status, state.title, state.ledger.session.turns, state.ledger.session.cost_usd)
+        await self.store.append(self._lease, events, tally, mail_upto=mail_taken, flush=flush)
+        # Parallel tools commit at the same time, so another commit may have saved some of these already.
+        while self._unsaved and self._unsaved[0].seq <= events[-1].seq:
+            saved = self._unsaved.pop(0)
+            if self.listener:
+                self.listener(saved)
+
+    async def put_blob(self, data: bytes) -> str:
+        return await self.store.put_blob(self._lease, data)
+
+    async def keep(self, parts: list[Prepared]) -> tuple[str, tuple[Media, ...]]:
+        """The text of a message or result, cleaned, and its media, stored."""
+        texts, stored = [], []
+        for part in parts:
+            if isinstance(part, str):
+                texts.append(part)
+            else:
+                media, data = part
+                stored.append(media if media.url else media.stored_as(await self.put_blob(data)))
+        return self.redact("\n\n".join(texts)), tuple(stored)
+
+    async def read_result(self, call_id: str) -> str:
+        if (result := self.state.results.get(call_id)) is None:
+            recent = [other.call_id for other in self.state.results.values() if other.blob][-5:]
+            raise ToolError(f"There is no result {call_id!r}. The latest long ones are: {', '.join(recent) or 'none'}.")
+        return (await self.store.get_blob(self.id, result.blob)).decode() if result.blob else result.content

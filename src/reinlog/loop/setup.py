@@ -1,0 +1,68 @@
+"""An agent's settings, checked and resolved for the loop."""
+
+from pathlib import Path
+
+from reinlog.budget.ledger import Caps
+from reinlog.errors import ConfigError
+from reinlog.events import Definition, Json
+from reinlog.loop.output import Output
+from reinlog.models.base import Model, Sampling
+from reinlog.models.endpoint import provider_keys, read_environment, resolve_endpoint, split_model
+from reinlog.settings import DEFAULT_CAP, Settings, check_types, read_caps, read_prices
+from reinlog.text import Redactor
+from reinlog.tools.toolbox import Toolbox
+from reinlog.tools.workspace import Workspace
+
+
+class Setup:
+    """Raises ConfigError for any setting that is wrong."""
+
+    def __init__(self, settings: Settings, store_file: Path | None) -> None:
+        check_types(settings)
+        self.settings = settings
+        self.origin: Json | None = None
+        self.prices = read_prices(settings)
+        self.workspace = Workspace(settings.workspace, store_file)
+        self.toolbox = Toolbox(settings.tools)
+        self.output = None if settings.output is None else Output(settings.output)
+        self.model, secrets = self._resolve_model()
+        self.redact = Redactor([*secrets, *settings.secrets])
+        system = f"{settings.system or ''}\n\n{self.output.instruction if self.output else ''}".strip()
+        self.definition = Definition(self.model.id, self.redact(system), self.toolbox.specs)
+        self.caps = self.check_caps()
+
+    def _resolve_model(self) -> tuple[Model, list[str]]:
+        settings, environment = self.settings, read_environment()
+        secrets = [*provider_keys(environment), settings.api_key or ""]
+        if isinstance(settings.model, Model):
+            return settings.model, secrets
+        format, name = split_model(settings.model)
+        sampling = Sampling(settings.effort, settings.thinking, settings.temperature)
+        if format == "local":
+            from reinlog.models.local import LocalModel
+
+            return LocalModel(name, sampling), secrets
+        from reinlog.models.remote import RemoteModel
+
+        endpoint = resolve_endpoint(format, settings.base_url, settings.api_key, settings.headers or {}, environment)
+        return RemoteModel(name, endpoint, sampling, self.prices), secrets + endpoint.secrets
+
+    def check_caps(self) -> Caps:
+        """Read anew for each run, so that a cap can be raised on the agent itself."""
+        settings, caps = self.settings, read_caps(self.settings)
+        is_users_cap = caps.session is not None or (
+            caps.prompt is not None and settings.max_budget_usd is not DEFAULT_CAP
+        )
+        if is_users_cap and self.model.tariff.now() is None:
+            raise ConfigError(
+                f"The price of {self.model.name!r} is not known, so a cap in dollars cannot hold. Give it in dollars "
+                f'per million tokens: prices={{"{self.model.name}": {{"input": 1.0, "output": 5.0}}}}.'
+            )
+        if self.toolbox.provider_side:
+            refuse_unbounded(caps, f"The provider-side tool {self.toolbox.provider_side[0]['type']!r}")
+        return caps
+
+
+def refuse_unbounded(caps: Caps, what: str) -> None:
+    if caps != (None, None):
+        raise ConfigError(f"{what} has no upper bound on its cost, so it needs max_budget_usd=None and no session cap.")

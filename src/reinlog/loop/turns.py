@@ -1,0 +1,186 @@
+"""Getting the model's next reply, within the budget and the context window."""
+
+from collections import Counter
+
+from reinlog.events import (
+    GenerationStarted,
+    ModelReplied,
+    ModelRequested,
+    Notice,
+    ResultsClipped,
+    RunEnded,
+    ToolFinished,
+    UserMessage,
+)
+from reinlog.loop import compaction, notices, replies
+from reinlog.loop.caller import Caller
+from reinlog.loop.context import Context
+from reinlog.loop.session import Session
+from reinlog.loop.setup import Setup
+from reinlog.loop.verdict import after_misfire, failure
+from reinlog.models.base import Request
+from reinlog.models.faults import ModelFault
+
+_CLIPS = (8_000, 2_000, 500, 100)
+_MOST_RECOVERIES = {"overflow": 4, "signature": 1, "refused_block": 8}
+
+Step = RunEnded | Notice | None
+
+
+class Turns:
+    def __init__(self, session: Session, setup: Setup) -> None:
+        self._session, self._setup, self._state = session, setup, session.state
+        self._caller = Caller(session, setup)
+        self._context: Context | None = None
+        self._recoveries: Counter[str] = Counter()  # since the last reply
+        self._overflow: ModelFault | None = None  # one that compaction has yet to answer
+
+    @property
+    def context_limit(self) -> int:
+        return compaction.threshold(self._caller.window)
+
+    async def ask(self) -> Step:
+        """Take one step towards the next reply: compact, or call the model once."""
+        context = await self._current_context()
+        if context.ends_with_stale_reply:
+            return notices.notice("continue")
+        request, prompt = context.request(), self._state.prompt
+        if self._overflow or request.size.estimate > self.context_limit:
+            step, changed = await self._compact(context)
+            if changed:
+                return step
+        reserved = await self._caller.reserve(request, hold_back=True)
+        if not reserved and not self._state.ledger.prompt.turns:
+            # There is nothing to wrap up yet, so the first call may have it all.
+            reserved = await self._caller.reserve(request, hold_back=False)
+        if not reserved:
+            return await self._wrap_up(context)
+        if prompt.wrap_up != "no":
+            return notices.notice("continue")
+        return await self._call(context, request, reserved)
+
+    def note_overflow(self, fault: ModelFault) -> Step:
+        self._overflow = fault
+        return self._count_recovery(fault)
+
+    async def _current_context(self) -> Context:
+        history, definition = self._state.history, self._setup.definition
+        if history.definition is not definition and history.definition != definition:
+            self._session.record(GenerationStarted("definition" if history.definition else "start", definition))
+        history.definition = definition  # equal, and now quick to compare
+        if self._context is None or self._context.generation != history.generation:
+            self._context = Context(self._session, self._setup.model)
+        await self._context.update()
+        return self._context
+
+    async def _call(self, context: Context, request: Request, reserved: ModelRequested) -> Step:
+        outcome = await self._caller.call(request, reserved)
+        if isinstance(outcome, ModelFault):
+            return self._recover(outcome, context)
+        if outcome and outcome.stop_reason not in replies.DROPPED:
+            self._recoveries.clear()
+        return None
+
+    async def _wrap_up(self, context: Context) -> Step:
+        """Spend the call that was held back, on as much of the last results as fits."""
+        prompt, ledger = self._state.prompt, self._state.ledger
+        if prompt.wrap_up != "done" and ledger.prompt.turns:
+            notice = notices.notice("wrap_up") if prompt.wrap_up == "no" else None
+            for clip in (None, *self._useful_clips()):
+                if reserved := await self._caller.reserve(await context.preview(notice, clip), hold_back=False):
+                    if clip:
+                        self._session.record(ResultsClipped(clip))
+                    if notice:
+                        self._session.record(notice)
+                    reserved.purpose = "wrap_up"
+                    await context.update()
+                    return await self._call(context, context.request(forbid_tools=True), reserved)
+        priced = self._setup.model.tariff.now() is not None
+        return RunEnded("error_max_budget_usd", errors=(ledger.explain_stop(self._setup.caps, priced=priced),))
+
+    def _useful_clips(self) -> list[int]:
+        history = self._state.history
+        unseen = [item for item in history.unseen() if isinstance(item, ToolFinished)]
+        sizes = (history.clips.get(item.seq) or (_CLIPS[0] + 1 if item.media else len(item.content)) for item in unseen)
+        longest = max(sizes, default=0)
+        return [clip for clip in _CLIPS if clip < longest]
+
+    async def _compact(self, context: Context) -> tuple[Step, bool]:
+        """What came of it, and whether the context or the run has changed."""
+        overflow, tokens, limit = self._overflow, context.request().size.estimate, self.context_limit
+        generation = GenerationStarted("overflow" if overflow else "compaction")
+        if overflow:
+            # Our estimate was too low, or the window is smaller than we knew. Each try aims lower.
+            limit = (
+                min(limit, compaction.threshold(overflow.window), tokens * 4 // 5) >> self._recoveries["overflow"] - 1
+            )
+            generation.window = overflow.window or (tokens if tokens > 4_000 else 0)
+        cut = compaction.plan_cut(self._state, self._setup.model.name, tokens, limit, forced=bool(overflow))
+        if cut:
+            generation.clear_before = generation.keep_from = cut.keep_from
+            if cut.needs_summary:
+                summary = await self._summarise(cut.keep_from, limit)
+                if not isinstance(summary, str):
+                    return summary, True
+                generation.summary = summary or None
+        self._overflow = None
+        if changed := bool(overflow or (cut and (cut.clears or generation.summary))):
+            self._session.record(generation)
+            context = await self._current_context()
+        ceiling = limit if overflow else (self._caller.window or 0) * 9 // 10
+        if ceiling and context.request().size.estimate > ceiling and (clips := self._useful_clips()):
+            sizes = [(clip, (await context.preview(None, clip)).size) for clip in clips]
+            self._session.record(ResultsClipped(next((c for c, size in sizes if size.estimate <= ceiling), clips[-1])))
+            return None, True
+        if overflow and not cut and self._recoveries["overflow"] > 1:
+            return failure(f"The prompt does not fit the model's context. Shorten it. {overflow.message}"), True
+        return None, changed
+
+    async def _summarise(self, keep_from: int, limit: int) -> str | Step:
+        """The summary; "" if the budget has no room for one; else how the attempt ended."""
+        request = compaction.summary_request(self._state, self._setup.model, keep_from, limit)
+        wanted = max(min(compaction.SUMMARY_TOKENS, limit // 5), 1_024) + self._setup.model.least_output
+        if not (reserved := await self._caller.reserve(request, hold_back=True, wanted=wanted)):
+            return ""
+        reserved.purpose = "summary"
+        outcome = await self._caller.call(request, reserved)
+        if isinstance(outcome, ModelReplied):
+            if outcome.text.strip() and outcome.stop_reason not in replies.DROPPED:
+                return outcome.text
+            return failure(f"The context is full, and the model did not summarise it ({outcome.stop_reason}).")
+        if outcome is None:
+            return None
+        return self.note_overflow(outcome) if outcome.kind == "overflow" else failure(outcome.message)
+
+    def _count_recovery(self, fault: ModelFault) -> RunEnded | None:
+        self._recoveries[fault.kind] += 1
+        return failure(fault.message) if self._recoveries[fault.kind] > _MOST_RECOVERIES.get(fault.kind, 0) else None
+
+    def _recover(self, fault: ModelFault, context: Context) -> Step:
+        if fault.kind == "misfire":
+            return after_misfire(self._state.prompt, fault.message)
+        if fault.kind == "overflow":
+            return self.note_overflow(fault)
+        if ending := self._count_recovery(fault):
+            return ending
+        if fault.kind == "signature":
+            self._session.record(GenerationStarted("signature"))
+            return None
+        return self._withhold(fault, context)
+
+    def _withhold(self, fault: ModelFault, context: Context) -> Step:
+        """Put a note in the place of what the provider refuses, so that one block cannot end a session for good."""
+        history, index = self._state.history, fault.message_index
+        blamed = [history.unseen(), history.items] if index is None else [context.sources_of(index)]
+        for items in blamed:
+            with_media = (item.seq for item in items if isinstance(item, (UserMessage, ToolFinished)) and item.media)
+            if seqs := tuple(seq for seq in with_media if seq not in history.withheld_media):
+                self._session.record(GenerationStarted("refused", withheld_media=seqs))
+                return None
+        items = [item for item in blamed[0] if item.seq not in history.withheld]
+        if index is None or not items:
+            return failure(fault.message)
+        # The user's words go last, and without them there is no task to go on with.
+        others = tuple(item.seq for item in items if item.seq != self._state.prompt.seq)
+        self._session.record(GenerationStarted("refused", withheld=others or (items[0].seq,)))
+        return None if others else failure(fault.message, final=True)

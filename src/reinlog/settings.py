@@ -1,0 +1,101 @@
+"""An agent's settings: the keyword arguments of `Agent` and the keys of an agent file."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, field, fields
+from decimal import Decimal
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+
+from reinlog.budget.ledger import Caps
+from reinlog.budget.money import Dollars, to_pico
+from reinlog.budget.prices import OwnPrice
+from reinlog.errors import ConfigError
+from reinlog.models.base import Effort, Model, Thinking
+from reinlog.tools.toolbox import ToolSetting
+
+Count = Annotated[int, Meta(ge=1)]
+Seconds = Annotated[float, Meta(ge=0, le=1e9)]
+
+
+class _Default(float):
+    """Tells the default cap from the same number set by the user."""
+
+
+DEFAULT_CAP = _Default(5)
+# These hold objects, and are checked where they are resolved.
+_RESOLVED_ELSEWHERE = ("model", "tools", "output", "prices", "max_budget_usd", "max_session_usd", "store", "workspace")
+
+
+@dataclass(eq=False)
+class Settings:
+    model: str | Model = "claude-sonnet-5-6"
+    _: KW_ONLY
+    base_url: str | None = field(default=None, repr=False)
+    api_key: str | None = field(default=None, repr=False)
+    headers: dict[str, str] | None = field(default=None, repr=False)
+    prices: dict[str, dict[str, Dollars]] | None = None
+
+    name: str | None = None
+    system: str | None = None
+    tools: Sequence[ToolSetting] = ()
+    workspace: str | os.PathLike[str] = "."
+    output: Any = None
+    secrets: Sequence[str] = field(default=(), repr=False)
+
+    max_budget_usd: Dollars | None = DEFAULT_CAP
+    max_session_usd: Dollars | None = None
+    max_turns: Count | None = 200
+    max_tokens: Count = 16_000
+    context_window: Annotated[int, Meta(ge=2_000)] | None = None
+    effort: Effort | None = None
+    thinking: Thinking | None = None
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+
+    store: str | os.PathLike[str] | None = field(default=None, repr=False)
+    retry_timeout: Seconds = 90
+    idle_timeout: Annotated[float, Meta(gt=0, le=1e9)] = 120
+    busy_timeout: Seconds = 120
+
+
+def check_types(settings: Settings) -> None:
+    for setting in fields(Settings):
+        value = getattr(settings, setting.name)
+        if setting.name not in _RESOLVED_ELSEWHERE and value is not setting.default:
+            convert_setting(setting.name, value, setting.type)
+    if not isinstance(settings.model, (str, Model)):
+        raise ConfigError("model must be a name, such as 'claude-sonnet-5-6'.")
+    for name, path in (("workspace", settings.workspace), ("store", settings.store or "")):
+        if not isinstance(path, (str, os.PathLike)):
+            raise ConfigError(f"{name} must be a path.")
+    if isinstance(settings.thinking, int) and not 1024 <= settings.thinking < settings.max_tokens:
+        raise ConfigError("thinking: a token budget must be at least 1024 and below max_tokens.")
+
+
+def read_caps(settings: Settings) -> Caps:
+    return Caps(_cap("max_budget_usd", settings.max_budget_usd), _cap("max_session_usd", settings.max_session_usd))
+
+
+def read_prices(settings: Settings) -> dict[str, OwnPrice]:
+    prices = {}
+    for model, price in convert_setting("prices", settings.prices or {}, dict[str, dict[str, Any]]).items():
+        plain = {key: float(value) if isinstance(value, Decimal) else value for key, value in price.items()}
+        prices[model] = convert_setting(f"prices[{model!r}]", plain, OwnPrice)
+    return prices
+
+
+def convert_setting(name: str, value: Any, expected: Any) -> Any:
+    try:
+        return msgspec.convert(value, expected)
+    except msgspec.ValidationError as error:
+        raise ConfigError(f"{name}: {str(error).replace('`', '')}.") from None
+
+
+def _cap(name: str, dollars: Dollars | None) -> int | None:
+    if dollars is None:
+        return None
+    if isinstance(dollars, bool) or not isinstance(dollars, (int, float, Decimal)) or not 0 <= float(dollars) < 1e15:
+        raise ConfigError(f"{name} must be a number of dollars, 0 or more, not {dollars!r}.")
+    return to_pico(dollars)
