@@ -1,0 +1,77 @@
+import os
+import subprocess
+import sys
+
+import pytest
+from double import Provider
+
+from reinlog import Agent
+
+MODELS = {"anthropic": "claude-sonnet-5-6", "openai": "openai:claude-sonnet-5-6"}
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """No test sees this machine's keys, endpoints, store or home folder."""
+    for name in list(os.environ):
+        if name.upper().startswith(("ANTHROPIC_", "OPENAI_", "REINLOG_")):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("HF_HOME", os.environ.get("HF_HOME") or os.path.expanduser("~/.cache/huggingface"))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def provider():
+    provider = Provider().start()
+    yield provider
+    provider.stop()
+    assert provider.violations == []
+
+
+@pytest.fixture
+def quick_retries(monkeypatch):
+    monkeypatch.setattr("reinlog.loop.backoff._FIRST_WAIT", 0.001)
+    monkeypatch.setattr("reinlog.tools.outcome._RETRY_PAUSE_SECONDS", 0.001)
+
+
+@pytest.fixture(params=MODELS)
+def model(request):
+    """Runs a test on both wire formats."""
+    return MODELS[request.param]
+
+
+@pytest.fixture
+async def make_agent(provider):
+    agents = []
+
+    def make(*script, **settings):
+        if script:
+            provider.script = script[0] if callable(script[0]) else list(script)
+        agents.append(Agent(**{"base_url": provider.url, "api_key": "dummy"} | settings))
+        return agents[-1]
+
+    yield make
+    for agent in agents:
+        await agent.aclose()
+
+
+@pytest.fixture
+def cli(provider, monkeypatch):
+    """Runs the real command against the provider. `cli.start` leaves it running."""
+    monkeypatch.setenv("ANTHROPIC_BASE_URL", provider.url)
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "dummy")
+
+    def start(*arguments, **options):
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        return subprocess.Popen([sys.executable, "-m", "reinlog", *arguments], **pipes | options, encoding="utf-8")
+
+    def run(*arguments, input="", **options):
+        process = start(*arguments, **options)
+        out, err = process.communicate(input, timeout=60)
+        assert "Traceback" not in (err or ""), err
+        return subprocess.CompletedProcess(arguments, process.returncode, out, err)
+
+    run.start = start
+    return run
