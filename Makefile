@@ -21,6 +21,7 @@ lint: .venv/with-dev
 	$(BIN)/lint-imports
 
 bench: .venv/with-dev
+	$(BIN)/python bench/bill.py
 	$(BIN)/python bench/run.py
 
 $(BIN)/pip:

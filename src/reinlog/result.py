@@ -14,6 +14,10 @@ class ToolCall(Struct, frozen=True):
     status: CallStatus
     output: str
 
+    def __repr__(self) -> str:
+        # An output can run to pages, and a Result holds every call.
+        return f"ToolCall({self.name} {self.input!s:.80}: {self.status}, {self.output[:60]!r})"
+
 
 class PendingCall(Struct, frozen=True):
     """A call that waits for `approve` or `deny`."""

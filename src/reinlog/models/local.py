@@ -1,13 +1,7 @@
-"""A Hugging Face model that runs in this process, through mistralrs.
-
-Many chat templates silently drop tools. So calls and results are written into the messages themselves, in the
-<tool_call> form that most small models are trained on, and the model's own template only frames the turns.
-"""
+"""A Hugging Face model that runs in this process, through mistralrs."""
 
 import asyncio
-import json
 import os
-import re
 import threading
 from collections.abc import Callable
 from functools import cache
@@ -19,20 +13,12 @@ from reinlog.budget.prices import FREE, Tariff
 from reinlog.errors import ConfigError
 from reinlog.events import Json
 from reinlog.models.base import Attempt, Model, Reply, Sampling
-from reinlog.models.faults import ModelFault, fault_from_error
+from reinlog.models.faults import fault_from_error
 from reinlog.models.frames import loads
+from reinlog.models.local_prompt import CALL, read_calls, visible_text, write_out_tools
 from reinlog.models.openai import OpenAIWire
 from reinlog.models.openai_reply import OpenAIAssembler
 
-_CALL, _END_CALL = "<tool_call>", "</tool_call>"
-_TOOL_GUIDE = """You can call these tools:
-{tools}
-
-To call one, write only this:
-<tool_call>
-{{"name": "TOOL NAME", "arguments": {{"PARAMETER": "VALUE"}}}}
-</tool_call>
-Its result comes back in <tool_response>. When the results are enough, answer in plain words."""
 _LOADING = threading.Lock()
 
 
@@ -65,7 +51,7 @@ class LocalModel(Model):
         def take(piece: str) -> None:
             nonlocal text, shown
             text += piece
-            if not stop.is_set() and (visible := _visible(text))[shown:]:
+            if not stop.is_set() and (visible := visible_text(text))[shown:]:
                 assembler.event({"choices": [{"delta": {"content": visible[shown:]}}]})
                 shown = len(visible)
             assembler.token_arrived()
@@ -76,7 +62,7 @@ class LocalModel(Model):
             )
         finally:
             stop.set()
-        delta = {"content": text.partition(_CALL)[0][shown:], "tool_calls": read_calls(text)}
+        delta = {"content": text.partition(CALL)[0][shown:], "tool_calls": read_calls(text)}
         assembler.event({"choices": [{"delta": delta, "finish_reason": finish}], "usage": usage})
         assembler.closed = True
         return assembler.finish()
@@ -87,7 +73,12 @@ class LocalModel(Model):
         import mistralrs
 
         request = mistralrs.ChatCompletionRequest(
-            model="default", messages=messages, max_tokens=max_tokens, temperature=self._temperature, stream=True
+            model="default",
+            messages=messages,
+            max_tokens=max_tokens,
+            temperature=self._temperature,
+            stop_seqs=["<tool_response>"],  # or it makes up the results of its own calls
+            stream=True,
         )
         try:
             for chunk in self._runner.send_chat_completion_request(request):
@@ -123,53 +114,3 @@ def _load(repo: str) -> Any:
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
         raise ConfigError(f"Cannot load local:{repo}, as a Hugging Face repository or a folder: {reason}") from error
-
-
-def write_out_tools(body: Json) -> list[Json]:
-    """Turn a Chat Completions request into alternating plain-text turns."""
-    turns: list[Json] = []
-
-    def add(role: str, text: str) -> None:
-        if turns and turns[-1]["role"] == role:
-            turns[-1]["content"] += f"\n\n{text}"
-        else:
-            turns.append({"role": role, "content": text})
-
-    messages = body["messages"]
-    if messages[0]["role"] == "system":
-        add("system", messages.pop(0)["content"])
-    if body.get("tools"):
-        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in body["tools"])
-        add("system", _TOOL_GUIDE.format(tools=listed))
-    for message in messages:
-        content = message["content"] or ""
-        if not isinstance(content, str):
-            raise ModelFault("refused_block", "A local: model cannot read an image or a PDF.")
-        for function in (call["function"] for call in message.get("tool_calls", ())):
-            content += f'{_CALL}\n{{"name": "{function["name"]}", "arguments": {function["arguments"]}}}\n{_END_CALL}'
-        if message["role"] == "tool":
-            add("user", f"<tool_response>\n{content}\n</tool_response>")
-        else:
-            add(message["role"], content)
-    return turns
-
-
-def _visible(text: str) -> str:
-    """The text before any call, less an ending that may be the start of one."""
-    before = text.partition(_CALL)[0]
-    opening = before.rfind("<")
-    return before[:opening] if opening >= 0 and _CALL.startswith(before[opening:]) else before
-
-
-def read_calls(text: str) -> list[Json]:
-    pieces = []
-    for written in text.split(_CALL)[1:]:
-        written = written.partition(_END_CALL)[0].strip()
-        try:
-            parsed = loads(written)
-            for call in parsed if isinstance(parsed, list) else [parsed]:
-                pieces.append({"name": str(call["name"]), "arguments": call.get("arguments")})
-        except (ValueError, LookupError, TypeError):
-            name = re.search(r'"name":\s*"([\w-]+)"', written)
-            pieces.append({"name": name[1] if name else "", "arguments": f"<{written}>"})
-    return [{"index": index, "function": function} for index, function in enumerate(pieces)]
