@@ -131,6 +131,7 @@ SAVED = {
     "unfinished.log": TEXT.rstrip().encode(),
     "rotated.log.gz": gzip.compress(TEXT.encode()),
     "truncated.log": b"\0" * 5000 + TEXT.encode(),
+    "crashed.log": TEXT.replace("\n", "\0\0\0\n", 1).encode(),
     "decomposed.log": unicodedata.normalize("NFD", TEXT).encode(),
 }
 

@@ -68,14 +68,14 @@ def _read(path: str | os.PathLike[str]) -> Attachment:
 
 def _text(data: bytes, name: str) -> str:
     try:
-        text = data.decode("utf-8-sig")
+        text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read().rstrip()
         if "\0" in text or name.lower().endswith((".pdf", ".png", ".jpg", ".jpeg")):
             raise ValueError
     except ValueError:
         raise ConfigError(
             f"{name} is not an image (PNG, JPEG, GIF, WebP, TIFF, BMP, AVIF), a PDF or UTF-8 text."
         ) from None
-    return f"<file name={name!r}>\n{text.replace(chr(13) + chr(10), chr(10))}\n</file>"
+    return f"<file name={name!r}>\n{text}\n</file>"
 
 
 def _pdf(data: bytes, name: str) -> tuple[Media, bytes]:

@@ -22,8 +22,8 @@ def line_runs(context: AnyContext, path: str) -> Iterator[bytes]:
         file: Any = gzip.GzipFile(fileobj=raw) if path.endswith(".gz") else raw
         try:
             run = file.read(_RUN_BYTES).removeprefix(b"\xef\xbb\xbf")
-            # A log that was truncated while open starts with a hole of zeros, and is still text.
-            if b"\0" in run.lstrip(b"\0")[:1024]:
+            # A crash or a truncation leaves a hole of zeros in a log. Other files have them throughout.
+            if sum(map(bool, run[:1024].split(b"\0"))) > 3:
                 raise BinaryFile(f"{path} is not UTF-8 text.")
             while run and not context.abandoned:
                 if not run.endswith(b"\n"):
@@ -38,4 +38,4 @@ def line_runs(context: AnyContext, path: str) -> Iterator[bytes]:
 
 
 def decode(line: bytes) -> str:
-    return line.strip(b"\0").decode(errors="replace")
+    return line.replace(b"\0", b"").decode(errors="replace")
