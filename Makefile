@@ -1,11 +1,15 @@
 PYTHON ?= python3
 MODEL ?= local:HuggingFaceTB/SmolLM2-1.7B-Instruct
+ALERT ?= 502
 BIN := .venv/bin
 
-.PHONY: demo test test-models lint bench
+.PHONY: demo investigate test test-models lint bench
 
 demo: .venv/with-$(if $(filter local:%,$(MODEL)),local,core)
 	$(BIN)/reinlog run examples/incident/agent.toml --model '$(MODEL)' < examples/incident/alert.txt
+
+investigate: .venv/with-core
+	examples/incident/stage.sh $(BIN)/reinlog run examples/incident/investigator.toml < examples/incident/alerts/$(ALERT).txt
 
 test: .venv/with-dev
 	$(BIN)/pytest -q -n auto
@@ -22,6 +26,7 @@ lint: .venv/with-dev
 
 bench: .venv/with-dev
 	$(BIN)/python bench/bill.py
+	$(BIN)/python bench/tools.py
 	$(BIN)/python bench/run.py
 
 $(BIN)/pip:

@@ -1,5 +1,12 @@
 import asyncio
 import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -46,6 +53,45 @@ async def until(condition):
     async with asyncio.timeout(30):
         while not condition():
             await asyncio.sleep(0.005)
+
+
+async def use_tools(turns, **settings):
+    """The result of a run in which the model makes these calls."""
+    async with Agent(ScriptedModel([*turns, "done"]), **settings) as agent:
+        return await agent.run("go", session_id="s")
+
+
+def program(name, *folders):
+    """Where a program is. Without it a test skips, or in CI fails."""
+    found = shutil.which(name, path=os.pathsep.join([*map(str, folders), os.environ["PATH"], "/usr/sbin"]))
+    if not found:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+    return found
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def serving(command, port, **options):
+    with subprocess.Popen(command, **options) as server:
+        try:
+            while True:
+                assert server.poll() is None, f"{command[0]} did not start"
+                with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+                    break
+                time.sleep(0.02)
+            yield server
+        finally:
+            server.send_signal(signal.SIGINT)
+
+
+def is_running(pid):
+    with suppress(OSError):
+        return Path(f"/proc/{int(pid)}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    return False
 
 
 async def use_tool(name, settings=None, /, **arguments):

@@ -115,3 +115,10 @@ async def test_an_image_that_the_provider_refuses_does_not_break_the_session(mak
     assert all(words in last_message(provider) for words in ("What is this?", "a.png is left out"))
     await agent.run("again", session_id="s")
     assert len(provider.requests) == 3
+
+
+async def test_a_gateways_limit_on_bytes_costs_old_images_and_not_the_context_window(make_agent, provider):
+    agent = make_agent(lambda body: Refuse(413, "Too large") if text_of(body).count("base64") > 1 else "ok")
+    for color in ("red", "blue"):
+        assert (await agent.run("Look", attachments=[picture(color=color)], session_id="s")).result == "ok"
+    assert ("base64" in last_message(provider), provider.requests[-1]["max_tokens"]) == (True, 16_000)

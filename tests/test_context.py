@@ -163,3 +163,18 @@ async def test_a_huge_prompt_does_not_cause_a_compaction_at_every_step(make_agen
     agent = make_agent(worker(8), tools=[sized(1000)], max_budget_usd=None)
     await agent.run("word " * 130_000, session_id="s")
     assert len(await generations(agent)) == 1
+
+
+async def test_a_model_that_will_not_summarise_is_asked_once_and_the_chat_goes_on(make_agent, provider):
+    agent = make_agent(lambda body: Say() if is_summary(body) else "Musing. " * 400, context_window=10_000)
+    results = [await agent.run(f"fact {n}", session_id="s") for n in range(12)]
+    assert ({result.subtype for result in results}, sum(map(is_summary, provider.requests))) == ({"success"}, 1)
+    assert "fact 0" in text_of(provider.requests[-1])
+
+
+@pytest.mark.parametrize("counts_tokens", [True, False])
+async def test_a_chat_does_not_outgrow_a_small_cap(counts_tokens, make_agent, provider):
+    provider.counts_tokens = counts_tokens
+    agent = make_agent(lambda body: "NOTES" if is_summary(body) else "An answer. " * 250, max_budget_usd=0.1)
+    assert {(await agent.run("And then?", session_id="s")).subtype for _ in range(70)} == {"success"}
+    assert sum(map(is_summary, provider.requests)) < 10

@@ -103,7 +103,7 @@ async def test_an_interrupted_call_can_be_resolved_before_the_resume(make_agent)
     assert [call.status for call in (await agent.run(session_id="s")).tool_calls] == ["unknown", "ok"]
 
 
-@pytest.mark.parametrize("how", ["timeout", "ctrl-c", ConnectionResetError()], ids=repr)
+@pytest.mark.parametrize("how", ["timeout", "cancel", "ctrl-c", ConnectionResetError()], ids=repr)
 async def test_an_idempotent_tool_reruns_with_its_original_key(how, make_agent, quick_retries):
     pay, paid = flaky_payment(how, idempotent=True)
     result = await first_run(make_agent(use("pay", amount=1), use("pay", amount=2), "done", tools=[pay]), how, paid)
@@ -140,3 +140,52 @@ async def test_the_intent_is_flushed_before_an_effect_and_only_then(make_agent, 
     act = tool(lambda: order.append("effect"), name="act")
     await make_agent(use("lookup", key="a"), use("act"), "done", tools=[act, lookup]).run("go")
     assert order == ["flush", "effect"]
+
+
+async def test_one_approval_runs_one_call_also_when_a_new_prompt_is_interrupted(make_agent, provider):
+    paid = []
+
+    @tool(timeout=0.2)
+    async def pay(amount: int) -> None:
+        paid.append(amount)
+        await asyncio.sleep(60)
+
+    agent = make_agent(*(use("pay", amount=n) for n in (1, 2, 3)), tools=[pay])
+    await agent.run("pay", session_id="s")
+    await agent.approve("s")
+    running = asyncio.create_task(agent.run("a new prompt", session_id="s"))
+    await until(lambda: len(paid) == 2)
+    running.cancel()
+    await asyncio.wait([running])
+    assert ((await agent.run(session_id="s")).subtype, paid) == ("requires_action", [1, 2])
+    assert "a new prompt" in last_message(provider)
+
+
+def raised_after_a_refusal(error):
+    error.__context__ = ConnectionRefusedError()
+    return error
+
+
+@pytest.mark.parametrize(
+    ("error", "status"),
+    [
+        (ConnectionResetError(), "unknown"),
+        (ConnectionError(), "unknown"),
+        (type("ConnectionError", (Exception,), {})(), "error"),
+    ],
+)
+async def test_a_failover_that_is_lost_is_unknown_and_a_clients_wrapped_refusal_is_not(error, status, make_agent):
+    pay, _ = flaky_payment(raised_after_a_refusal(error))
+    assert (await make_agent(use("pay", amount=1), "ok", tools=[pay]).run("pay")).tool_calls[0].status == status
+
+
+async def test_a_cancel_is_for_a_run_that_had_been_asked_for(make_agent):
+    pay, paid = flaky_payment(ValueError())
+    agent = make_agent("hello", use("pay", amount=1), "done", tools=[pay])
+    await agent.run("hi", session_id="s")
+    running = asyncio.create_task(agent.run("pay", session_id="s", attachments=[b"slow to prepare"]))
+    await asyncio.sleep(0)
+    await agent.cancel("s")
+    assert ((await running).errors, paid) == (["The run was cancelled."], [])
+    await agent.cancel("s")
+    assert (await agent.run(session_id="s")).subtype == "success"

@@ -218,3 +218,36 @@ async def test_an_endpoints_own_limits_are_learnt_from_its_refusals(make_agent, 
     agent = make_agent(script, model="openai:deepseek-chat")
     assert [(await agent.run("go")).result for _ in range(2)] == ["ok", "ok"]
     assert len(provider.requests) == 6
+
+
+@pytest.mark.parametrize("refusal", [Say(stop="refusal"), Refuse(400, "The request was blocked by a content filter")])
+async def test_what_was_refused_without_being_named_does_not_block_later_prompts(refusal, make_agent):
+    def script(body):
+        return (
+            refusal
+            if "value of poison" in text_of(body)
+            else "ok"
+            if "next" in text_of(body)
+            else use("lookup", key="poison")
+        )
+
+    agent = make_agent(script, tools=[lookup])
+    assert (await agent.run("go", session_id="s")).is_error
+    assert (await agent.run("next", session_id="s")).result == "ok"
+
+
+async def test_content_that_was_not_to_blame_comes_back(make_agent, provider):
+    agent = make_agent(*[Refuse(400, "Your credit balance is too low")] * 3, "ok")
+    for prompt in ("first words", "second words", None):
+        result = await agent.run(prompt, session_id="s")
+    assert (result.result, "first words" in last_message(provider)) == ("ok", True)
+
+
+async def test_a_dropped_reply_does_not_lose_the_first_half_of_an_answer(make_agent):
+    script = [Say("First half, ", stop="max_tokens"), Say("x", stop="schema_enforcement_failed"), "second half."]
+    assert (await make_agent(*script).run("go")).result == "First half, second half."
+
+
+async def test_endless_pauses_are_a_loop(make_agent):
+    result = await make_agent(lambda body: Say(stop="pause_turn")).run("go")
+    assert (result.subtype, result.num_turns) == ("error_loop_detected", 4)

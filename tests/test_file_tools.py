@@ -8,7 +8,7 @@ import pytest
 from helpers import use_tool
 
 from reinlog import ToolError
-from reinlog.tools.workspace import Workspace
+from reinlog.policy.workspace import Workspace
 
 SETTINGS = {"workspace": "site", "store": "site/data/runs.db"}
 

@@ -1,6 +1,5 @@
 """A real model, in this process and behind a server that we did not write. Run by `make test-models`."""
 
-import socket
 import subprocess
 import sys
 import time
@@ -8,7 +7,7 @@ from contextlib import suppress
 from urllib.request import urlopen
 
 import pytest
-from helpers import ROOT, SHARED, needs_shared, of_type
+from helpers import ROOT, SHARED, free_port, needs_shared, of_type
 
 from reinlog import Agent, ConfigError, load_agent, tool
 
@@ -42,8 +41,7 @@ def llama_server(tmp_path_factory):
     aids, weights = SHARED / "llama-server", tmp_path_factory.mktemp("llama") / "model.gguf"
     folder = snapshot_download(REPO, allow_patterns=["*.json", "model.safetensors"], ignore_patterns=["*/*"])
     subprocess.run([sys.executable, aids / "to_gguf.py", folder, weights], check=True)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     with subprocess.Popen([sys.executable, aids / "serve.py", weights, str(port), "2", aids / "tools.jinja"]) as server:
         try:
             while server.poll() is None:

@@ -130,3 +130,15 @@ def test_a_wrong_agent_file_names_the_file_and_the_cause(text, words):
     Path("broken.py").write_text("\nimport no_such_module")
     with pytest.raises(ConfigError, match=f"^a.toml: .*{words}"):
         load_agent("a.toml")
+
+
+def test_a_limit_is_checked_when_it_is_changed():
+    with pytest.raises(ConfigError, match="max_tokens"):
+        Agent().max_tokens = 0
+
+
+async def test_a_secret_is_redacted_also_as_json_spells_it(make_agent):
+    agent = make_agent(
+        use("get"), "ok", tools=[tool(lambda: {"p": 'pa"ss\\word'}, name="get")], secrets=['pa"ss\\word']
+    )
+    assert (await agent.run("go")).tool_calls[0].output == '{"p":"[redacted]"}'

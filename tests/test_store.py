@@ -133,3 +133,18 @@ async def test_a_store_is_named_by_a_path_a_url_or_the_environment(location, fil
     monkeypatch.setenv("REINLOG_STORE", location)
     await make_agent(use("lookup", key="a"), "ok", tools=[lookup]).run("go")
     assert sql("SELECT turns FROM sessions", file) == [(2,)]
+
+
+def test_an_agent_that_was_used_before_a_fork_works_in_each_child():
+    script = """import multiprocessing, reinlog
+from reinlog.testing import ScriptedModel, call
+def act() -> None: ...
+agent = reinlog.Agent(ScriptedModel(lambda r: "ok" if "tool_result" in str(r["messages"][-1]) else call("act")), tools=[act])
+def work(n):
+    return agent.run_sync("go", session_id="s").subtype
+work(0)
+with multiprocessing.get_context("fork").Pool(3) as pool:
+    assert pool.map(work, range(6)) + [work(0)] == ["success"] * 7
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=60)
+    assert sql("SELECT turns FROM sessions", ".reinlog/journal.db") == [(16,)]

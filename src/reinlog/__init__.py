@@ -3,6 +3,7 @@
 from reinlog.agent import Agent
 from reinlog.agent_file import load_agent
 from reinlog.errors import ConfigError, ReinlogError, SessionBusyError, SessionError, StoreError, ToolError
+from reinlog.policy.hooks import HookMatcher
 from reinlog.result import PendingCall, Result, ToolCall
 from reinlog.tools.attachments import Attachment
 from reinlog.tools.context import ToolContext
@@ -12,6 +13,7 @@ __all__ = [
     "Agent",
     "Attachment",
     "ConfigError",
+    "HookMatcher",
     "PendingCall",
     "ReinlogError",
     "Result",

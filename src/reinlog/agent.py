@@ -2,7 +2,9 @@
 
 import asyncio
 import contextvars
+import json
 import os
+import time
 from collections.abc import AsyncGenerator, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -10,14 +12,14 @@ from dataclasses import dataclass
 from typing import Any, Self, TypedDict, Unpack
 
 from reinlog.errors import ConfigError
-from reinlog.events import CancelRequested, JournalEvent, Json, LiveEvent, UserMessage
+from reinlog.events import JournalEvent, Json, LiveEvent, UserMessage
 from reinlog.journal import open_store
-from reinlog.loop.inbox import decide
+from reinlog.loop import inbox
 from reinlog.loop.run import run_session
 from reinlog.loop.session import Listener
 from reinlog.loop.setup import Setup, refuse_unbounded
 from reinlog.result import Result
-from reinlog.settings import Settings
+from reinlog.settings import Settings, convert_setting
 from reinlog.tools.attachments import Attachable, Prepared, is_url, prepare
 
 MAX_PROMPT_CHARACTERS = 10_000_000
@@ -35,7 +37,7 @@ class RunOptions(TypedDict, total=False):
 class Agent(Settings):
     """A model with tools, limits and a store. One agent can run many sessions at once.
 
-    The settings are listed in docs/settings.md. Only the limits can be changed afterwards.
+    The settings are listed in docs/agents.md. Only the limits can be changed afterwards.
     """
 
     def __post_init__(self) -> None:
@@ -45,6 +47,8 @@ class Agent(Settings):
     def __setattr__(self, name: str, value: object) -> None:
         if "_setup" in vars(self) and name in self.__dataclass_fields__ and name not in _ADJUSTABLE:
             raise ConfigError(f"{name} is fixed once an agent is made. Use dataclasses.replace(agent, {name}=...).")
+        if "_setup" in vars(self) and name in ("max_turns", "max_tokens"):
+            convert_setting(name, value, self.__dataclass_fields__[name].type)
         super().__setattr__(name, value)
 
     async def run(self, prompt: str | None = None, **options: Unpack[RunOptions]) -> Result:
@@ -79,15 +83,15 @@ class Agent(Settings):
 
     async def approve(self, session_id: str, call_id: str | None = None) -> None:
         """Let a waiting call run at the next `run(session_id=...)`. The id may be left out if only one waits."""
-        await decide(self._store, session_id, call_id, approved=True)
+        await inbox.decide(self._store, session_id, call_id, approved=True)
 
     async def deny(self, session_id: str, call_id: str | None = None, reason: str = "") -> None:
         """Refuse a waiting call. The model is told the reason."""
-        await decide(self._store, session_id, call_id, approved=False, reason=self._setup.redact(reason))
+        await inbox.decide(self._store, session_id, call_id, approved=False, reason=self._setup.redact(reason))
 
     async def cancel(self, session_id: str) -> None:
         """Interrupt the session's run, in whichever process it is."""
-        await self._store.post(session_id, CancelRequested())
+        await inbox.cancel(self._store, session_id)
 
     async def send(self, session_id: str, message: str) -> None:
         """Give the session's run a message between two steps. If there is no run, the next one gets it."""
@@ -99,15 +103,19 @@ class Agent(Settings):
         return await self._store.events(session_id)
 
     async def prepare(self) -> None:
-        """Check that there is a key, and load a local model. Every run does this; call it to fail early."""
-        await self._setup.model.prepare()
+        """Check the key and databases, load a local model and start MCP servers. Every run does this first."""
+        await self._setup.prepare()
 
     def set_origin(self, origin: Json) -> None:
         """Record with each run how this agent was built, for a program that has to build it again."""
-        self._setup.origin = origin
+        self._setup.origin = json.loads(self._setup.redact(json.dumps(origin, ensure_ascii=False)))
+
+    def protect(self, *paths: str | os.PathLike[str]) -> None:
+        """Keep tools from changing these files or folders, even in a writable workspace."""
+        self._setup.workspace.protected += map(os.path.realpath, paths)
 
     async def aclose(self) -> None:
-        await self._setup.model.close()
+        await self._setup.close()
         await self._store.close()
 
     async def __aenter__(self) -> Self:
@@ -126,7 +134,7 @@ class Agent(Settings):
         deps: Any = None,
         attachments: Sequence[Attachable] = (),
     ) -> Result:
-        setup = self._setup
+        setup, asked_ns = self._setup, time.time_ns()
         setup.caps = setup.check_caps()
         for name, value in (("session_id", session_id), ("user", user)):
             if value is not None and not (isinstance(value, str) and 0 < len(value) <= 256 and value.isprintable()):
@@ -136,14 +144,21 @@ class Agent(Settings):
         message = await self._read_message(prompt, attachments) if prompt is not None or attachments else None
         await self.prepare()
         return await run_session(
-            setup, self._store, session_id or new_session_id(), message, user=user, deps=deps, listener=listener
+            setup,
+            self._store,
+            session_id or new_session_id(),
+            message,
+            user=user,
+            deps=deps,
+            listener=listener,
+            asked_ns=asked_ns,
         )
 
     async def _read_message(self, prompt: str | None, attachments: Sequence[Attachable]) -> list[Prepared]:
         if isinstance(attachments, (str, bytes, os.PathLike)):
             raise ConfigError('attachments must be a list, such as ["invoice.png"].')
         parts: list[Prepared] = []
-        for source in attachments:
+        for source in attachments or ():
             if is_url(source):
                 refuse_unbounded(self._setup.caps, "An attachment by URL")
             parts += await asyncio.to_thread(prepare, source)

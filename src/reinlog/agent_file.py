@@ -15,15 +15,27 @@ from reinlog.agent import Agent
 from reinlog.errors import ConfigError
 from reinlog.events import Json
 from reinlog.models.endpoint import read_environment
-from reinlog.settings import Settings
+from reinlog.policy.hooks import HookMatcher
+from reinlog.settings import Settings, convert_setting
 from reinlog.text import did_you_mean
 
 KEYS = [setting.name for setting in fields(Settings)]
 # TOML has no null.
 _LIFTABLE = ("max_budget_usd", "max_session_usd", "max_turns")
 # Not the system prompt, where ${...} is just text and would put a secret in the journal.
-_EXPANDED = ("model", "base_url", "api_key", "headers", "secrets", "store", "workspace")
-_VARIABLE = re.compile(r"\$\{(\w+)\}")
+_EXPANDED = (
+    "model",
+    "base_url",
+    "api_key",
+    "headers",
+    "secrets",
+    "store",
+    "workspace",
+    "databases",
+    "http_hosts",
+    "mcp_servers",
+)
+_VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
 _REFERENCE = re.compile(r"(.+\.py):(\w+)")
 
 
@@ -35,9 +47,12 @@ def load_agent(path: str | os.PathLike[str], **overrides: Any) -> Agent:
         folder = path.resolve().parent
         for key in overrides:
             settings.pop(key, None)
-        _resolve(settings, folder)
+        files = _Files(folder)
+        files.resolve(settings)
         settings.setdefault("name", path.stem)
-        return Agent(**settings | overrides)
+        agent = Agent(**settings | overrides)
+        agent.protect(path, *files.used)
+        return agent
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from error.__cause__
 
@@ -49,6 +64,8 @@ def _read(path: Path) -> Json:
         settings = tomllib.loads(_read_text(path))
     except tomllib.TOMLDecodeError as error:
         raise ConfigError(f"this is not valid TOML: {error}.") from None
+    if "mcpServers" in settings:  # as other programs spell it
+        settings["mcp_servers"] = settings.pop("mcpServers")
     for key in settings:
         if key not in KEYS:
             raise ConfigError(f"unknown key {key!r}.{did_you_mean(key, KEYS) or ' The keys are: ' + ', '.join(KEYS)}")
@@ -64,46 +81,94 @@ def _read_text(path: Path) -> str:
         raise ConfigError(f"{path.name} is not UTF-8 text. Save it as UTF-8.") from None
 
 
-def _resolve(settings: Json, folder: Path) -> None:
-    for key, value in settings.items():
-        if key in _EXPANDED:
-            value = settings[key] = _expand(value, key)
-        if key in _LIFTABLE and value == "none":
-            settings[key] = None
-        elif key in ("workspace", "store") and isinstance(value, str) and "://" not in value:
-            settings[key] = os.path.join(folder, os.path.expanduser(value))
-        elif key == "tools" and isinstance(value, list):
-            settings[key] = [_load_reference(entry, folder) for entry in value]
-        elif key == "output" and isinstance(value, str):
-            settings[key] = _read_schema(folder / value) if value.endswith(".json") else _load_reference(value, folder)
+class _Files:
+    """Resolves what an agent file says about other files, and notes those that define the agent."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.used: list[str] = []
+
+    def resolve(self, settings: Json) -> None:
+        if isinstance(settings.get("mcp_servers"), str):
+            servers = self._json(settings["mcp_servers"])
+            settings["mcp_servers"] = servers.get("mcpServers", servers) if isinstance(servers, dict) else servers
+        for key, value in settings.items():
+            settings[key] = self._value(key, _expand(value, key) if key in _EXPANDED else value)
+
+    def _value(self, key: str, value: Any) -> Any:
+        match key, value:
+            case _, "none" if key in _LIFTABLE:
+                return None
+            case "workspace" | "store", _:
+                return self._path(value)
+            case "tools", list():
+                return [self._object(entry) for entry in value]
+            case "output", str():
+                return self._json(value) if value.endswith(".json") else self._object(value)
+            case "hooks", dict():
+                matchers = convert_setting("hooks", value, dict[str, list[_Matcher]])
+                return {event: [self._matcher(matcher) for matcher in listed] for event, listed in matchers.items()}
+            case "sandbox", {"readable": list(paths)}:
+                return value | {"readable": [self._path(path) for path in paths]}
+            case "ssh", {"config": str(path)}:
+                return value | {"config": self._use(path)}
+            case "databases", dict():
+                return {name: self._value("database", entry) for name, entry in value.items()}
+            case "database", _:
+                return value | {"url": self._path(value.get("url"))} if isinstance(value, dict) else self._path(value)
+            case "mcp_servers", dict():
+                return {name: self._value("mcp_server", entry) for name, entry in value.items()}
+            case "mcp_server", {"command": _}:
+                return value | {"cwd": self._path(value.get("cwd", "."))}
+        return value
+
+    def _path(self, value: Any) -> Any:
+        is_path = isinstance(value, str) and "://" not in value
+        return (
+            os.path.normpath(self._folder / os.path.expanduser(value)) + "/" * value.endswith("/") if is_path else value
+        )
+
+    def _use(self, path: str) -> str:
+        self.used.append(self._path(path))
+        return self.used[-1]
+
+    def _json(self, path: str) -> Any:
+        try:
+            return msgspec.json.decode(_read_text(Path(self._use(path))))
+        except msgspec.DecodeError as error:
+            raise ConfigError(f"{path} is not valid JSON: {error}.") from None
+
+    def _matcher(self, matcher: "_Matcher") -> HookMatcher:
+        return HookMatcher(matcher.matcher, [self._object(entry) for entry in matcher.hooks], matcher.timeout)
+
+    def _object(self, entry: Any) -> Any:
+        """What "file.py:name" names. Anything else is returned as it is."""
+        if not isinstance(entry, str) or not (reference := _REFERENCE.fullmatch(entry)):
+            return entry
+        return _import(entry, Path(self._use(reference[1])).resolve(), reference[2])
+
+
+class _Matcher(msgspec.Struct, forbid_unknown_fields=True):
+    hooks: list[str]
+    matcher: str | None = None
+    timeout: float | None = None
 
 
 def _expand(value: Any, key: str) -> Any:
     if isinstance(value, dict):
-        return {name: _expand(inner, key) for name, inner in value.items()}
+        return {_expand(name, key): _expand(inner, key) for name, inner in value.items()}
     if isinstance(value, list):
         return [_expand(inner, key) for inner in value]
 
     def look_up(variable: re.Match[str]) -> str:
-        if not (found := read_environment().get(variable[1])):
+        if (found := read_environment().get(variable[1]) or variable[2]) is None:
             raise ConfigError(f"{key} needs {variable[1]}, which is set neither in the environment nor in .env.")
         return found
 
     return _VARIABLE.sub(look_up, value) if isinstance(value, str) else value
 
 
-def _read_schema(path: Path) -> Any:
-    try:
-        return msgspec.json.decode(_read_text(path))
-    except msgspec.DecodeError as error:
-        raise ConfigError(f"output: {path.name} is not valid JSON: {error}.") from None
-
-
-def _load_reference(entry: Any, folder: Path) -> Any:
-    """The object that "file.py:name" names. Anything else is returned as it is."""
-    if not isinstance(entry, str) or not (reference := _REFERENCE.fullmatch(entry)):
-        return entry
-    file, name = (folder / reference[1]).resolve(), reference[2]
+def _import(entry: str, file: Path, name: str) -> Any:
     # Named by its path, since two agents may each have a tools.py.
     module_name = f"{file.stem}_{sha256(bytes(file)).hexdigest()[:8]}"
     if module_name not in sys.modules:

@@ -23,7 +23,8 @@ Subtype = Literal[
 ]
 Purpose = Literal["turn", "wrap_up", "summary"]
 CallStatus = Literal["ok", "error", "invalid", "denied", "unknown"]
-NoticeKind = Literal["loop", "wrap_up", "cut_off", "misfire", "empty", "repair", "continue"]
+NoticeKind = Literal["loop", "wrap_up", "cut_off", "misfire", "empty", "repair", "continue", "hook", "stop_hook"]
+Effect = Literal["none", "idempotent", "once"]
 
 ZERO = Decimal(0)
 
@@ -118,6 +119,7 @@ class GenerationStarted(Event, tag="generation_started"):
     keep_from: int = 0
     withheld_media: tuple[int, ...] = ()  # events whose images and documents were refused
     withheld: tuple[int, ...] = ()  # events whose content was refused
+    restored: tuple[int, ...] = ()  # events that were withheld on a guess which proved wrong
     window: int = 0  # the context size that an overflow revealed
 
 
@@ -191,7 +193,7 @@ class ModelFailed(Event, tag="model_failed"):
 
 class ToolStarted(Event, tag="tool_started"):
     call_id: str
-    effect: Literal["none", "idempotent", "once"] = "none"
+    effect: Effect = "none"
 
 
 class ToolFinished(Event, tag="tool_finished"):
@@ -202,6 +204,14 @@ class ToolFinished(Event, tag="tool_finished"):
     blob: str = ""  # the whole result, when `content` is only its head and tail
     polling: bool = False
     duration_ms: int = 0
+
+
+class PolicyDecided(Event, tag="policy_decided"):
+    stage: str  # "call" for the verdict on a call; else the event of the hook that spoke
+    decision: Literal["allow", "ask", "deny", "change", "note", "halt"]
+    reason: str
+    call_id: str = ""
+    input: Json | None = None  # what the call runs with, when a hook has changed it
 
 
 class ApprovalRequested(Event, tag="approval_requested"):
@@ -217,7 +227,7 @@ class ApprovalDecided(Event, tag="approval_decided"):
 
 
 class CancelRequested(Event, tag="cancel_requested"):
-    pass
+    sent_ns: int  # Unix time; it is meant for a run that had been started by then
 
 
 class RunEnded(Event, tag="run_ended"):
@@ -240,6 +250,7 @@ JournalEvent = (
     | ModelFailed
     | ToolStarted
     | ToolFinished
+    | PolicyDecided
     | ApprovalRequested
     | RunEnded
     | Mail

@@ -1,7 +1,7 @@
 """An agent's settings: the keyword arguments of `Agent` and the keys of an agent file."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from decimal import Decimal
 from typing import Annotated, Any
@@ -14,8 +14,9 @@ from reinlog.budget.money import Dollars, to_pico
 from reinlog.budget.prices import OwnPrice
 from reinlog.errors import ConfigError
 from reinlog.models.base import Effort, Model, Thinking
-from reinlog.tools.toolbox import ToolSetting
+from reinlog.policy.hooks import HookMatcher
 
+ToolSetting = str | Callable[..., Any] | dict[str, Any]
 Count = Annotated[int, Meta(ge=1)]
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 
@@ -26,7 +27,17 @@ class _Default(float):
 
 DEFAULT_CAP = _Default(5)
 # These hold objects, and are checked where they are resolved.
-_RESOLVED_ELSEWHERE = ("model", "tools", "output", "prices", "max_budget_usd", "max_session_usd", "store", "workspace")
+_RESOLVED_ELSEWHERE = {
+    "model",
+    "tools",
+    "output",
+    "hooks",
+    "prices",
+    "max_budget_usd",
+    "max_session_usd",
+    "store",
+    "workspace",
+}
 
 
 @dataclass(eq=False)
@@ -44,6 +55,15 @@ class Settings:
     workspace: str | os.PathLike[str] = "."
     output: Any = None
     secrets: Sequence[str] = field(default=(), repr=False)
+
+    hooks: Mapping[str, Sequence[HookMatcher]] | None = None
+    permissions: dict[str, Sequence[str]] | None = None
+    sandbox: dict[str, Any] | None = None
+    host_commands: Sequence[str] = ()
+    ssh: dict[str, Any] | None = None
+    databases: dict[str, Any] | None = field(default=None, repr=False)
+    http_hosts: Sequence[str] | dict[str, dict[str, Any]] = field(default=(), repr=False)
+    mcp_servers: dict[str, dict[str, Any]] | None = field(default=None, repr=False)
 
     max_budget_usd: Dollars | None = DEFAULT_CAP
     max_session_usd: Dollars | None = None

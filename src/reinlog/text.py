@@ -1,8 +1,12 @@
 """Making text fit to be stored and sent."""
 
+import json
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
+from urllib.parse import unquote
 
+CREDENTIAL_NAME = re.compile(r"auth|key|token|secret|cookie|passw|signature|credential", re.I)
 # A shorter "secret" is a placeholder such as "none", and replacing it would mangle ordinary words.
 _SHORTEST_SECRET = 8
 
@@ -27,10 +31,18 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     return f" Did you mean {by_lower_case[close[0]]!r}?" if close else ""
 
 
+def url_secrets(text: str) -> list[str]:
+    """The password and the keys in the query of a URL, as written and decoded."""
+    found = re.findall(r"://[^/:@\s]*:([^/\s]+)@", text)
+    found += [value for name, value in re.findall(r"[?&]([^=&\s]+)=([^&#\s]+)", text) if CREDENTIAL_NAME.search(name)]
+    return [*found, *map(unquote, found)]
+
+
 class Redactor:
     """Cleans text from outside before it enters the journal: well formed, and without known secrets."""
 
     def __init__(self, secrets: Iterable[str] = ()) -> None:
+        secrets = [form for secret in secrets for form in (secret, json.dumps(secret, ensure_ascii=False)[1:-1])]
         # Longest first, so that a secret which contains another is replaced whole.
         self._secrets = sorted({s for s in secrets if len(s) >= _SHORTEST_SECRET}, key=len, reverse=True)
 

@@ -8,6 +8,7 @@ from cyclopts import App, CycloptsError, Parameter
 from reinlog.cli import run, sessions
 from reinlog.cli.terminal import Exit, printable
 from reinlog.errors import ReinlogError
+from reinlog.text import well_formed
 
 
 def _version() -> str:
@@ -33,7 +34,7 @@ def main() -> None:
         if stream and hasattr(stream, "reconfigure"):
             stream.reconfigure(encoding="utf-8", errors="replace")
     try:
-        code = app(exit_on_error=False) or Exit.SUCCESS
+        code = app([well_formed(word) for word in sys.argv[1:]], exit_on_error=False) or Exit.SUCCESS
         sys.stdout.flush()
     except CycloptsError:
         code = Exit.WRONG_INPUT

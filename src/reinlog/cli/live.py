@@ -50,11 +50,15 @@ class LiveView:
                 self._last_text = event.text
                 self._calls = {call.id: call for call in event.calls}
             case ev.ToolStarted() if event.call_id in self._calls:
-                self._note(f"→ {describe_call(self._calls[event.call_id])}  [{format_dollars(self._cost)}]", "cyan")
+                self._note(f"→ {describe_call(self._calls.pop(event.call_id))}  [{format_dollars(self._cost)}]", "cyan")
             case ev.ToolFinished() if event.status != "ok":
+                if event.call_id in self._calls:  # it never started
+                    self._note(f"✗ {describe_call(self._calls[event.call_id])}", "yellow")
                 self._note(f"  {event.status}: {one_line(event.content, 200)}", "yellow")
             case ev.ModelFailed() if event.retry_in is not None:
                 self._note(f"{event.message} Retrying in {event.retry_in:.1f} s.", "yellow")
+            case ev.PolicyDecided(decision="note"):
+                self._note(event.reason, "yellow")
             case ev.Notice():
                 self._note(one_line(event.text, 160), "yellow")
             case ev.GenerationStarted() if event.reason in _GENERATIONS:

@@ -55,9 +55,11 @@ def run(
         agent, owner = await build_agent(agent_file, flags or AgentFlags(), resume)
         view = LiveView(agent.store, quiet=quiet or output_format == "json")
         show = print_json if output_format == "stream-json" else view.show
+        options = RunOptions(session_id=resume or session_id or new_session_id(), user=user or owner)
         async with agent:
-            session = resume or session_id or new_session_id()
-            result = await _watch(agent, prompt, show, session_id=session, user=user or owner, attachments=attach or ())
+            result = await _watch(agent, prompt, show, **options | RunOptions(attachments=attach or ()))
+            while result and result.pending and output_format == "text" and await _decide_now(agent, result):
+                result = await _watch(agent, None, show, **options)
         if result:
             (view.finish if output_format == "text" else print_json)(result)
         return result
@@ -135,7 +137,8 @@ def chat(
             view = LiveView(agent.store)
             options = RunOptions(session_id=session, user=user or owner, attachments=attachments.copy())
             attachments.clear()
-            if result := runner.run(_watch(agent, prompt, view.show, **options)):
+            result = runner.run(_watch(agent, prompt, view.show, **options))
+            if result and not (result.pending and _is_attended()):
                 view.finish(result)
             return result
 
@@ -147,7 +150,7 @@ def chat(
                 elif line:
                     try:
                         result = answer(line)
-                        while result and result.pending and _decide_now(runner, agent, result):
+                        while result and result.pending and runner.run(_decide_now(agent, result)):
                             result = answer(None)
                     except ConfigError as error:
                         say(str(error), "red", to=sys.stderr)
@@ -162,12 +165,24 @@ def _ask(question: str) -> str | None:
         return None
 
 
-def _decide_now(runner: asyncio.Runner, agent: Agent, result: Result) -> bool:
-    if not sys.stdin.isatty():
+def _is_attended() -> bool:
+    return bool(sys.stdin) and sys.stdin.isatty() and sys.stderr.isatty()
+
+
+async def _decide_now(agent: Agent, result: Result) -> bool:
+    """Ask the person at the terminal, if there is one. False leaves the calls waiting."""
+    if not _is_attended():
         return False
     for call in result.pending:
-        say(f"Run {call.name} {as_json(call.input)}?", "bold", to=sys.stderr)
-        if (word := _ask("[y/N] ")) is None:
+        say(f"\n{call.reason}\nRun {call.name} {as_json(call.input)}?", "bold", to=sys.stderr)
+        say("[y]es, [n]o, or a reason for no: ", to=sys.stderr, end="")
+        previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+        word = _ask("")
+        signal.signal(signal.SIGINT, previous)
+        if word is None:
             return False
-        runner.run((agent.approve if word.lower() in ("y", "yes") else agent.deny)(result.session_id, call.call_id))
+        if word.lower() in ("y", "yes"):
+            await agent.approve(result.session_id, call.call_id)
+        else:
+            await agent.deny(result.session_id, call.call_id, "" if word.lower() in ("n", "no") else word)
     return True

@@ -8,12 +8,12 @@ from typing import Annotated, TypeVar
 from cyclopts import Parameter, validators
 
 from reinlog.budget.money import format_dollars
+from reinlog.cli.audit import decisions, print_audit
 from reinlog.cli.terminal import command_line, one_line, print_json, say
 from reinlog.cli.transcript import print_transcript
 from reinlog.errors import SessionError
-from reinlog.events import CancelRequested
 from reinlog.journal import Store, open_store
-from reinlog.loop.inbox import decide
+from reinlog.loop import inbox
 
 T = TypeVar("T")
 StoreFlag = Annotated[str | None, Parameter(help="Where sessions are kept; else REINLOG_STORE; else ./.reinlog/.")]
@@ -58,20 +58,25 @@ def sessions(
     return say("\n".join(lines[1:]))
 
 
-def show(session_id: str, /, *, full: bool = False, json: bool = False, store: StoreFlag = None) -> None:
+def show(
+    session_id: str, /, *, full: bool = False, audit: bool = False, json: bool = False, store: StoreFlag = None
+) -> None:
     """Print a session step by step.
 
     Args:
         session_id: The session.
         full: Do not shorten calls and results.
-        json: Print the journal, one event a line.
+        audit: List every permission decision, with its reason.
+        json: Print the journal or the decisions, one a line.
     """
 
     async def work(opened: Store) -> None:
         events = await opened.events(session_id)
         if json:
-            for event in events:
-                print_json(event)
+            for record in decisions(events) if audit else events:
+                print_json(record)
+        elif audit:
+            print_audit(events)
         else:
             await print_transcript(opened, session_id, events, full=full)
 
@@ -85,7 +90,7 @@ def approve(session_id: str, call_id: str | None = None, /, *, store: StoreFlag 
         session_id: The session.
         call_id: The call, if more than one waits.
     """
-    decided = with_store(store, lambda opened: decide(opened, session_id, call_id, approved=True))
+    decided = with_store(store, lambda opened: inbox.decide(opened, session_id, call_id, approved=True))
     say(f"Approved {decided}. To go on: {command_line('run', '--resume', session_id, store=store)}")
 
 
@@ -97,7 +102,7 @@ def deny(session_id: str, call_id: str | None = None, /, *, reason: str = "", st
         call_id: The call, if more than one waits.
         reason: What to tell the model.
     """
-    decided = with_store(store, lambda opened: decide(opened, session_id, call_id, approved=False, reason=reason))
+    decided = with_store(store, lambda opened: inbox.decide(opened, session_id, call_id, approved=False, reason=reason))
     say(f"Denied {decided}. To go on: {command_line('run', '--resume', session_id, store=store)}")
 
 
@@ -111,7 +116,7 @@ def cancel(session_id: str, /, *, store: StoreFlag = None) -> None:
     async def work(opened: Store) -> None:
         if (status := (await opened.session(session_id)).status) != "running":
             raise SessionError(f"Session {session_id!r} is not running: its status is {status}.")
-        await opened.post(session_id, CancelRequested())
+        await inbox.cancel(opened, session_id)
 
     with_store(store, work)
     say(f"Asked session {session_id} to stop.")

@@ -25,7 +25,7 @@ async def print_transcript(store: Store, session_id: str, events: list[ev.Journa
         for text, style in _lines(event, state, full):
             say(text, style)
     for waiting in state.waiting():
-        say(f"Waiting: {waiting.call.name} {as_json(waiting.call.input)} ({waiting.call.id})", "yellow")
+        say(f"Waiting: {waiting.call.name} {as_json(waiting.input)} ({waiting.call.id})", "yellow")
     spend = state.ledger.session
     lost = f" + up to {format_dollars(to_dollars(spend.unconfirmed))} unconfirmed" if spend.unconfirmed else ""
     say(f"\n{info.status} · {spend.turns} model calls · {format_dollars(spend.cost_usd)}{lost}", "bold")
@@ -55,6 +55,8 @@ def _lines(event: ev.JournalEvent, state: State, full: bool) -> Iterator[tuple[s
             yield f"[failed call] {event.message}{lost}", "yellow"
         case ev.Notice():
             yield event.text, "yellow"
+        case ev.PolicyDecided() if event.stage != "call":
+            yield f"  [{event.stage}: {event.decision}] {event.reason}", "yellow"
         case ev.ApprovalRequested():
             yield f"[{event.call_id} waits] {event.reason}", "yellow"
         case ev.ApprovalDecided():

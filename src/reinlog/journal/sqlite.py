@@ -37,12 +37,29 @@ class SqliteStore:
         self._leases: dict[str, tuple[Lease, asyncio.AbstractEventLoop]] = {}
         self._queues: dict[str, list[object]] = {}
         self._watchers: dict[asyncio.AbstractEventLoop, asyncio.Task[None]] = {}
+        self._inherited: object = None
+        _STORES.add(self)
+
+    def _before_fork(self) -> None:
+        """A SQLite connection must not cross a fork, so an idle store closes, and each side opens its own."""
+        if self._opened and not self._leases and not self._queues:
+            self._opened = None
+            self._close()
+
+    def _in_forked_child(self) -> None:
+        self._opening = threading.Lock()
+        if self._opened and isinstance(self._close, weakref.finalize):
+            self._inherited, self._opened = self._close.detach(), None  # not even closing it is safe here
 
     async def _open(self, *, create: bool = False) -> tuple[Database, Presence]:
         return self._opened or await asyncio.to_thread(self._open_blocking, create)
 
     def _open_blocking(self, create: bool) -> tuple[Database, Presence]:
         with self._opening:
+            if self._inherited:
+                raise StoreError(
+                    "This process was forked during a run, so it cannot use the store. Fork before it, or spawn."
+                )
             if self._opened is None:
                 try:
                     if not self.file.exists():
@@ -261,6 +278,20 @@ class SqliteStore:
         if row is None:
             raise SessionError(f"There is no session {session_id!r} in {self.file}.")
         return row
+
+
+_STORES: "weakref.WeakSet[SqliteStore]" = weakref.WeakSet()
+
+
+def _for_each_store(action: Callable[[SqliteStore], None]) -> None:
+    for store in list(_STORES):
+        action(store)
+
+
+os.register_at_fork(
+    before=lambda: _for_each_store(SqliteStore._before_fork),
+    after_in_child=lambda: _for_each_store(SqliteStore._in_forked_child),
+)
 
 
 def _create_private(file: Path) -> None:

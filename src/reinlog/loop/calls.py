@@ -5,133 +5,121 @@ import time
 from itertools import islice, takewhile
 from typing import Any
 
-from reinlog.events import ApprovalRequested, CallStatus, Json, ToolFinished, ToolStarted
+from reinlog.events import ToolFinished, ToolStarted
 from reinlog.loop import notices
+from reinlog.loop.admission import Admission, Admitted
+from reinlog.loop.hook_points import HookPoints
 from reinlog.loop.session import Session
 from reinlog.loop.setup import Setup
 from reinlog.loop.state import OpenCall
-from reinlog.text import did_you_mean, head_and_tail
-from reinlog.tools.context import ToolContext
-from reinlog.tools.definition import AnyTool
-from reinlog.tools.outcome import run_tool, unknown_outcome
-from reinlog.tools.schemas import Invalid
+from reinlog.text import head_and_tail
+from reinlog.tools.context import Scratch, ToolContext
+from reinlog.tools.outcome import run_tool
 
 RESULT_CHARACTERS = 30_000
 _MOST_STORED_CHARACTERS = 100_000_000
 _MOST_AT_ONCE = 32
 
-Admitted = tuple[OpenCall, AnyTool, Json]
-
 
 class Dispatcher:
-    def __init__(self, session: Session, setup: Setup, deps: Any) -> None:
-        self._session, self._setup, self._deps = session, setup, deps
+    def __init__(self, session: Session, setup: Setup, hooks: HookPoints, deps: Any) -> None:
+        self._session, self._setup, self._hooks, self._deps = session, setup, hooks, deps
         self._open = session.state.open
-        self._tools = setup.toolbox.by_name
+        self._admission = Admission(session, setup, hooks)
+        self.scratch = Scratch()
         self.result_limit = RESULT_CHARACTERS
 
     async def run_next(self) -> bool:
         """Run the next call with effects, or all the read-only calls up to it. False if a person must decide."""
-        batch = list(islice(takewhile(self._is_read_only, self._open.values()), _MOST_AT_ONCE))
-        batch = batch or [next(iter(self._open.values()))]
-        await self._run([admitted for call in batch if (admitted := self._admit(call))])
-        return not any(call.call.id in self._open for call in batch)
-
-    async def settle(self) -> None:
-        """Before a new prompt: finish what a person approved or what is safe to finish, and close the rest."""
-        for call in list(self._open.values()):
-            is_due = call.decision or (call.started and call.started.effect == "idempotent")
-            if is_due and (admitted := self._admit(call)):
+        if (first := next(iter(self._open.values()))).superseded:
+            await self._settle(first)
+            return True
+        reads = list(islice(takewhile(self._admission.looks_read_only, self._open.values()), _MOST_AT_ONCE))
+        calls = reads or [first]
+        batch: list[Admitted] = []
+        for call in calls:
+            admitted = await self._admission.admit(call)
+            if self._session.state.prompt.halted:
+                return True
+            if admitted and admitted.assessment.effect != "none":  # perhaps only since a hook changed it
+                await self._run(batch)
                 await self._run([admitted])
-        self.close("the user sent a new message first")
+                return True
+            batch += [admitted] if admitted else []
+        await self._run(batch)
+        return not any(call.call.id in self._open for call in calls)
 
-    def close(self, cause: str) -> None:
+    async def _settle(self, call: OpenCall) -> None:
+        """A call of an earlier prompt runs only if a person has approved it, or it is safe to finish."""
+        if (call.decision or call.is_safe_to_finish) and (admitted := await self._admission.admit(call)):
+            await self._run([admitted])
+        elif call.call.id in self._open:
+            self._close(call, "the user sent a new message first")
+
+    def close_all(self, cause: str) -> None:
+        """Except those that a resume can finish under their original key."""
         for call in list(self._open.values()):
-            if call.started and call.started.effect != "none":
-                self._finish(call, "unknown", unknown_outcome("the run was interrupted"))
-            else:
-                self._finish(call, "denied" if call.question else "error", f"The call did not run: {cause}.")
+            if not call.is_safe_to_finish:
+                self._close(call, cause)
 
-    def _is_read_only(self, call: OpenCall) -> bool:
-        tool = self._tools.get(call.call.name)
-        return tool is None or tool.effect == "none"
-
-    def _finish(self, call: OpenCall, status: CallStatus, text: str) -> None:
-        self._session.record(ToolFinished(call.call.id, self._session.redact(text), status))
-
-    def _admit(self, open_call: OpenCall) -> Admitted | None:
-        """The call, ready to run. Otherwise it gets its result here, or waits."""
-        call, started, decision = open_call.call, open_call.started, open_call.decision
-        tool = self._tools.get(call.name)
-        # Judged by what the tool was when it started: the agent's code may have changed since.
-        if started and started.effect != "none" and not (tool and tool.effect == started.effect == "idempotent"):
-            self._finish(open_call, "unknown", unknown_outcome("the run was interrupted"))
-        elif decision and not decision.approved:
-            self._finish(open_call, "denied", f"A person denied this call. {decision.reason}".strip())
-        elif tool is None:
-            known = ", ".join(islice(self._tools, 30)) or "none"
-            hint = did_you_mean(call.name, self._tools)
-            self._finish(open_call, "invalid", f"There is no tool {call.name!r}.{hint} The tools are: {known}.")
-        elif (arguments := self._validate(open_call, tool)) is not None and not self._must_wait(open_call):
-            return open_call, tool, arguments
-        return None
-
-    def _validate(self, open_call: OpenCall, tool: AnyTool) -> Json | None:
-        call = open_call.call
-        try:
-            if call.malformed is not None:
-                raise Invalid([((), f"they are not a JSON object: {call.malformed}")])
-            return tool.validate(call.input)
-        except Invalid as problem:
-            parameters = ", ".join(tool.spec["input_schema"].get("properties", ())) or "none"
-            self._finish(open_call, "invalid", f"Invalid arguments: {problem}. {tool.name} takes: {parameters}.")
-            return None
-
-    def _must_wait(self, open_call: OpenCall) -> bool:
-        call = open_call.call
-        unknown = self._session.state.unresolved.get(call.name)
-        if unknown and not open_call.question:
-            reason = f"An earlier {call.name} call ({unknown}) may or may not have taken effect. Check, then decide."
-            self._session.record(ApprovalRequested(call.id, reason, unknown))
-        return bool(open_call.question and not open_call.decision)
+    def _close(self, call: OpenCall, cause: str) -> None:
+        self._admission.refuse(call, "denied" if call.question else "error", f"The call did not run: {cause}.")
 
     async def _run(self, batch: list[Admitted]) -> None:
         if not batch:
             return
-        session, has_effects = self._session, batch[0][1].effect != "none"
-        for call, tool, _ in batch:
-            session.record(ToolStarted(call.call.id, tool.effect))
+        session, has_effects = self._session, batch[0].assessment.effect != "none"
+        for admitted in batch:
+            session.record(ToolStarted(admitted.open_call.call.id, admitted.assessment.effect))
         await session.commit(flush=has_effects)
         if len(batch) == 1:
             # A lone read's result rides on the commit of the next request.
-            await self._execute(*batch[0], commit=has_effects)
+            await self._execute(batch[0], commit=has_effects)
             return
         try:
             async with asyncio.TaskGroup() as group:
                 for admitted in batch:
-                    group.create_task(self._execute(*admitted, commit=True))
+                    group.create_task(self._execute(admitted, commit=True))
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
 
-    async def _execute(self, open_call: OpenCall, tool: AnyTool, arguments: Json, *, commit: bool) -> None:
-        session, call_id, limit = self._session, open_call.call.id, self.result_limit
-        start = session.state.start
+    async def _execute(self, admitted: Admitted, *, commit: bool) -> None:
+        open_call, tool, arguments, assessment = admitted
+        session, call, start = self._session, open_call.call, self._session.state.start
         context = ToolContext(
-            session.id, call_id, start.user, self._deps, self._setup.workspace, limit, session.read_result, start.nonce
+            session.id,
+            call.id,
+            start.user,
+            self._deps,
+            self._setup.workspace,
+            self.result_limit,
+            session.read_result,
+            start.nonce,
+            self.scratch,
         )
         started = time.monotonic()
-        status, parts = await run_tool(tool, arguments, context)
+        try:
+            status, parts = await run_tool(tool, arguments, assessment.effect, context)
+        except asyncio.CancelledError:
+            if assessment.stoppable:
+                text = session.redact(f"{context.output.decode(errors='replace')}\n[Interrupted.]".lstrip())
+                await self._record(ToolFinished(call.id, text, "error"))
+            raise
         duration_ms = round((time.monotonic() - started) * 1000)
         text, media = await session.keep(parts)
-        blob = ""
-        if len(text) > limit:
-            blob = await session.put_blob(head_and_tail(text, _MOST_STORED_CHARACTERS).encode())
-            # Far less than the limit, since every later request carries it.
-            text = head_and_tail(
-                text, limit // 3, f"The gap starts at offset {limit // 3 * 2 // 3}. {notices.how_to_read(call_id)}"
-            )
-        elif not text or text.isspace():
-            text = ", ".join(one.name for one in media) or "(no output)"
-        session.record(ToolFinished(call_id, text, status, media, blob, tool.polling, duration_ms))
+        if (replaced := await self._hooks.after_tool(call, open_call.input, status, text, duration_ms)) is not None:
+            text, media = replaced, ()
+        await self._record(ToolFinished(call.id, text, status, media, polling=tool.polling, duration_ms=duration_ms))
         if commit:
             await session.commit()
+
+    async def _record(self, result: ToolFinished) -> None:
+        text, limit = result.content, self.result_limit
+        if len(text) > limit:
+            result.blob = await self._session.put_blob(head_and_tail(text, _MOST_STORED_CHARACTERS).encode())
+            shown = limit // 3  # far less than the limit, since every later request carries it
+            note = f"The gap starts at offset {shown * 2 // 3}. {notices.how_to_read(result.call_id)}"
+            result.content = head_and_tail(text, shown, note)
+        elif not text or text.isspace():
+            result.content = ", ".join(media.name for media in result.media) or "(no output)"
+        self._session.record(result)

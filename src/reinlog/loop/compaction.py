@@ -31,13 +31,16 @@ def plan_cut(state: State, model: str, tokens: int, limit: int, *, forced: bool)
     fixed = len(encode(history.definition)) + len(history.summary.encode())
     per_byte = tokens / (fixed + sum(sizes))
 
-    keep_from, recent = 0, 0.0
+    keep_from, recent, results_follow = 0, 0.0, False
     for item, size in zip(reversed(history.items), reversed(sizes), strict=True):
         recent += size * per_byte
         if keep_from and recent > limit / 5:
             break
         # Never between a call and its result.
-        if isinstance(item, ModelReplied) or (isinstance(item, UserMessage) and not item.mid_run):
+        results_follow = isinstance(item, ToolFinished) or (results_follow and not isinstance(item, ModelReplied))
+        if isinstance(item, ModelReplied) or (
+            isinstance(item, UserMessage) and not item.mid_run and not results_follow
+        ):
             keep_from = item.seq
 
     clearable = rest = 0.0
@@ -65,15 +68,18 @@ def _size(item: Item, history: History, model: str) -> int:
     return min(size, history.clips.get(item.seq, size)) if isinstance(item, ToolFinished) else size
 
 
-def summary_request(state: State, model: Model, keep_from: int, limit: int) -> Request:
-    """A request of its own, in plain text: it must fit also when the context no longer does."""
+def transcript(state: State, keep_from: int, room: int) -> str:
+    """The part that is to go, in about `room` bytes."""
     history = state.history
     entries = [_describe(item, state) for item in history.items if item.seq < keep_from]
-    # At two bytes a token, which dense text comes close to.
-    room = max(limit * 2 - len(history.summary.encode()), limit // 2)
+    entries = [f"Earlier notes: {history.summary}", *entries] if history.summary else entries
     share = _fair_share([len(entry.encode()) for entry in entries], room)
     clipped = (head_and_tail(entry, share * len(entry) // len(entry.encode())) for entry in entries)
-    transcript = "\n\n".join([f"Earlier notes: {history.summary}", *clipped] if history.summary else clipped)
+    return "\n\n".join(clipped)
+
+
+def summary_request(model: Model, transcript: str) -> Request:
+    """A request of its own, in plain text: it must fit also when the context no longer does."""
     head = model.wire.head(Definition(model.id, notices.SUMMARY_SYSTEM))
     messages = model.wire.user([], [notices.SUMMARY_REQUEST.format(transcript=transcript)])
     return Request(head, messages, prompt_size(PromptSize(0, 0), len(head) + len(messages[0])))

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator
 
 import msgspec
 
-from reinlog.events import Call, ToolFinished
+from reinlog.events import Call, ModelReplied, ToolFinished
 
 _WARN_AT, _STOP_AT = 3, 4
 _canonical = msgspec.json.Encoder(order="sorted").encode
@@ -33,12 +33,21 @@ class LoopGuard:
             pass
         elif result.status == "ok":
             key = hash((call.name, _canonical(call.input), result.blob or result.content, result.media))
-            self._this_reply[key] = f"the same {call.name} call with the same result"
-            self._progressed |= key not in self._succeeded
-            self._succeeded.add(key)
+            self._succeed(key, f"the same {call.name} call with the same result")
         else:
             for error in (result.blob or result.content, _without_arguments(result.content, call)):
                 self._this_reply[call.name, error] = f"the same error from {call.name}"
+
+    def observe_pause(self, reply: ModelReplied) -> None:
+        key = hash(_canonical([block for block in reply.content if block.get("type") != "thinking"]))
+        self._succeed(key, "the same paused reply")
+        self.end_reply()
+        self.warning = None  # a notice would keep the provider from resuming its turn
+
+    def _succeed(self, key: int, what: str) -> None:
+        self._this_reply[key] = what
+        self._progressed |= key not in self._succeeded
+        self._succeeded.add(key)
 
     def end_reply(self) -> None:
         if self._progressed:

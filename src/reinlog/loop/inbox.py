@@ -1,11 +1,12 @@
 """Input from outside a run: messages, decisions and cancels, which reach the owner through the store."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
 from reinlog.errors import SessionError, StoreError
-from reinlog.events import ApprovalDecided, CancelRequested, Mail
+from reinlog.events import ApprovalDecided, CancelRequested, Mail, UserMessage
 from reinlog.journal import Store
 from reinlog.loop.state import State
 
@@ -13,9 +14,9 @@ from reinlog.loop.state import State
 class Mailbox:
     """The owner's end of the inbox."""
 
-    def __init__(self, store: Store, session_id: str) -> None:
-        self._store, self._session_id = store, session_id
-        self._collected = 0
+    def __init__(self, store: Store, session_id: str, asked_ns: int) -> None:
+        self._store, self._session_id, self._asked_ns = store, session_id, asked_ns
+        self.taken = 0  # the last inbox id that the run has dealt with
         self._scope: asyncio.Timeout | None = None
         self._peeking: asyncio.Task[None] | None = None
         self.has_rung = False
@@ -27,16 +28,23 @@ class Mailbox:
 
     async def collect(self) -> list[tuple[int, Mail]]:
         self.has_rung = False
-        mail = await self._uncollected()
-        self._collected = mail[-1][0] if mail else self._collected
-        return mail
+        return await self._uncollected()
+
+    async def holds_a_message(self) -> bool:
+        return any(isinstance(item, UserMessage) for _, item in await self._uncollected())
+
+    def is_stale(self, item: Mail) -> bool:
+        """A cancel from before this run was asked for was meant for another."""
+        return isinstance(item, CancelRequested) and item.sent_ns < self._asked_ns
 
     async def _uncollected(self) -> list[tuple[int, Mail]]:
-        return [entry for entry in await self._store.inbox(self._session_id) if entry[0] > self._collected]
+        return [entry for entry in await self._store.inbox(self._session_id) if entry[0] > self.taken]
 
     async def _interrupt_on_cancel(self) -> None:
         with suppress(StoreError):
-            is_cancelled = any(isinstance(item, CancelRequested) for _, item in await self._uncollected())
+            is_cancelled = any(
+                isinstance(item, CancelRequested) and not self.is_stale(item) for _, item in await self._uncollected()
+            )
             if is_cancelled and self._scope and not self._scope.expired():
                 self._scope.reschedule(0)
 
@@ -55,6 +63,10 @@ class Mailbox:
     def close(self) -> None:
         if self._peeking:
             self._peeking.cancel()
+
+
+async def cancel(store: Store, session_id: str) -> None:
+    await store.post(session_id, CancelRequested(time.time_ns()))
 
 
 async def decide(store: Store, session_id: str, call_id: str | None, *, approved: bool, reason: str = "") -> str:

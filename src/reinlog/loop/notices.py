@@ -10,6 +10,8 @@ _TEXTS: dict[NoticeKind, str] = {
     "continue": "You can go on with the task now, and use tools again.",
     "cut_off": "Your reply hit the output limit. {detail}",
     "misfire": "Your last reply was dropped, and none of its calls ran: {detail} Try again, following the schemas.",
+    "hook": "{detail}",
+    "stop_hook": "You are not done yet: {detail}",
     "empty": "Your reply was empty. Give your answer now.",
     "repair": "Your answer does not fit the required schema: {detail}. Reply with the corrected JSON only.",
 }

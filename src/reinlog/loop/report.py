@@ -44,7 +44,7 @@ def build_result(session_id: str, state: State, ending: RunEnded, output: Output
         ],
         errors=list(ending.errors),
         pending=[
-            PendingCall(waiting.call.id, waiting.call.name, waiting.call.input, waiting.question.reason)
+            PendingCall(waiting.call.id, waiting.call.name, waiting.input, waiting.question.reason)
             for waiting in state.waiting()
             if waiting.question
         ],

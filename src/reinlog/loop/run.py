@@ -7,7 +7,6 @@ from it.
 import asyncio
 import os
 import time
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -17,6 +16,7 @@ from reinlog.errors import SessionError, StoreError
 from reinlog.journal import Store
 from reinlog.loop import notices
 from reinlog.loop.calls import RESULT_CHARACTERS, Dispatcher
+from reinlog.loop.hook_points import HookPoints
 from reinlog.loop.inbox import Mailbox
 from reinlog.loop.report import build_result
 from reinlog.loop.session import Listener, Session
@@ -38,9 +38,10 @@ async def run_session(
     user: str | None,
     deps: Any,
     listener: Listener | None,
+    asked_ns: int,
 ) -> Result:
     """Own the session for one run. Without a message, go on with its unfinished prompt."""
-    settings, mailbox = setup.settings, Mailbox(store, session_id)
+    settings, mailbox = setup.settings, Mailbox(store, session_id, asked_ns)
     lease = await store.claim(
         session_id,
         user=user,
@@ -61,22 +62,22 @@ async def run_session(
 class Run:
     def __init__(self, session: Session, setup: Setup, mailbox: Mailbox, deps: Any) -> None:
         self._session, self._state, self._setup, self._mailbox = session, session.state, setup, mailbox
-        self._calls = Dispatcher(session, setup, deps)
-        self._turns = Turns(session, setup)
+        self._hooks = HookPoints(session, setup.hooks)
+        self._calls = Dispatcher(session, setup, self._hooks, deps)
+        self._turns = Turns(session, setup, self._hooks)
 
     async def run(self, message: list[Prepared] | None, user: str | None) -> Result:
         session, state, started = self._session, self._state, time.monotonic()
-        mail = await self._mailbox.collect()
-        if not message and state.is_finished and not any(isinstance(item, ev.UserMessage) for _, item in mail):
+        if not message and state.is_finished and not await self._mailbox.holds_a_message():
             if not state.prompt.ending:
                 raise SessionError(f"Session {session.id!r} has no prompt to resume. Give it one.")
             return build_result(session.id, state, state.prompt.ending, self._setup.output)
         try:
-            self._begin(user)
-            if message or state.is_finished:
-                await self._start_prompt(mail, message)
-            else:
-                self._take(mail)
+            if not state.seq:
+                session.record(ev.SessionStarted(os.urandom(16).hex(), user, self._setup.settings.name))
+            if refusal := await self._open(message):
+                await session.commit()
+                return build_result(session.id, State(), failure(refusal), None)
             ending = await self._drive()
             ending.result = (state.prompt.findings or None) if ending.result is None else ending.result
             ending.duration_ms = round((time.monotonic() - started) * 1000)
@@ -89,63 +90,82 @@ class Run:
             with suppress(StoreError):
                 await session.commit()
             raise
+        finally:
+            await self._calls.scratch.remove()
         return build_result(session.id, state, ending, self._setup.output)
 
-    def _begin(self, user: str | None) -> None:
+    def _begin(self) -> None:
         session, state, setup = self._session, self._state, self._setup
-        if not state.seq:
-            session.record(ev.SessionStarted(os.urandom(16).hex(), user, setup.settings.name))
         if request := state.ledger.open:
             message, worst = "The process ended before the reply was saved.", request.reserved_usd or ev.ZERO
             session.record(ev.ModelFailed("crash", message, lost=True, unconfirmed_usd=worst))
         cap = None if setup.caps.prompt is None else to_dollars(setup.caps.prompt)
         session.record(ev.RunStarted(cap, setup.origin))
 
-    async def _start_prompt(self, mail: Sequence[tuple[int, ev.Mail]], message: list[Prepared] | None) -> None:
-        """Close the last prompt's calls, then open a new one with the waiting messages and this one."""
-        session = self._session
-        for _, item in mail:
-            if isinstance(item, ev.ApprovalDecided):
-                session.record(item)
-        await self._calls.settle()
-        messages = [item for _, item in mail if isinstance(item, ev.UserMessage)]
-        if message:
-            messages.append(ev.UserMessage(*await session.keep(message)))
-        for position, item in enumerate(messages):
-            item.mid_run = position > 0
-            session.record(item)
-        session.mail_taken = mail[-1][0] if mail else 0
+    async def _open(self, message: list[Prepared] | None) -> str | None:
+        """Start a prompt or resume one. If a hook blocks the message, do neither and say why."""
+        session, is_resume = self._session, not message and not self._state.is_finished
+        own = await self._hooks.submit(ev.UserMessage(*await session.keep(message))) if message else []
+        if isinstance(own, str):
+            return own
+        events = await self._read_mail() + own
+        if not is_resume:
+            # Decisions are about the prompt that this one ends, and a cancel is about this one.
+            events.sort(key=lambda event: isinstance(event, ev.CancelRequested) - isinstance(event, ev.ApprovalDecided))
+            messages = [event for event in events if isinstance(event, ev.UserMessage)]
+            if not messages:
+                self._record([event for event in events if isinstance(event, ev.ApprovalDecided)])
+                return "The waiting message was blocked by a hook."
+            for position, one in enumerate(messages):
+                one.mid_run = position > 0
+        self._begin()
+        self._record(events)
+        return None
 
-    def _take(self, mail: Sequence[tuple[int, ev.Mail]]) -> None:
-        for number, item in mail:
-            self._session.record(item)
-            self._session.mail_taken = number
+    async def _read_mail(self) -> list[ev.JournalEvent]:
+        """The caller must record these with nothing in between: the next commit takes them out of the inbox."""
+        mail, events = await self._mailbox.collect(), list[ev.JournalEvent]()
+        for _, item in mail:
+            if isinstance(item, ev.UserMessage):
+                events += [] if isinstance(passed := await self._hooks.submit(item), str) else passed
+            elif not self._mailbox.is_stale(item):
+                events.append(item)
+        if mail:
+            self._session.mail_taken = self._mailbox.taken = mail[-1][0]
+        return events
+
+    def _record(self, events: list[ev.JournalEvent]) -> None:
+        for event in events:
+            self._session.record(event)
 
     async def _drive(self) -> ev.RunEnded:
         while True:
             async with self._mailbox.interrupted_by_cancel():
                 while True:
                     if self._mailbox.has_rung:
-                        self._take(await self._mailbox.collect())
+                        self._record(await self._read_mail())
                     step = await self._step()
                     if isinstance(step, ev.Notice):
                         self._session.record(step)
                     elif step and not await self._has_more_to_do(step):
                         return step
-            self._take(await self._mailbox.collect())
+            self._record(await self._read_mail())
 
     async def _has_more_to_do(self, ending: ev.RunEnded) -> bool:
         """A message or a decision that came at the last moment still belongs to this run."""
         if ending.subtype not in ("success", "requires_action"):
             return False
-        self._take(mail := await self._mailbox.collect())
-        return bool(mail)
+        self._record(events := await self._read_mail())
+        return bool(events)
 
     async def _step(self) -> Step:
         state, prompt, settings = self._state, self._state.prompt, self._setup.settings
         if prompt.cancelled:
-            self._calls.close("the run was cancelled")
+            self._calls.close_all("the run was cancelled")
             return failure("The run was cancelled.")
+        if prompt.halted:
+            self._calls.close_all("a hook ended the run")
+            return failure(f"The run was ended by {prompt.halted}", final=True)
         if state.open:
             self._calls.result_limit = min(RESULT_CHARACTERS, self._turns.context_limit)
             return None if await self._calls.run_next() else ev.RunEnded("requires_action")
@@ -154,6 +174,10 @@ class Run:
                 step = self._turns.note_overflow(ModelFault("overflow", "The reply ran past the context window."))
             else:
                 step = judge(reply, prompt, self._setup.output)
+            if isinstance(step, ev.RunEnded) and step.subtype == "success":
+                return await self._hooks.before_stop(step)
+            if reply.stop_reason == "refusal":
+                self._turns.refusals.withhold_unseen()
             if step:
                 return step
         if prompt.guard.stuck:

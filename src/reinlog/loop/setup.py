@@ -8,10 +8,12 @@ from reinlog.events import Definition, Json
 from reinlog.loop.output import Output
 from reinlog.models.base import Model, Sampling
 from reinlog.models.endpoint import provider_keys, read_environment, resolve_endpoint, split_model
-from reinlog.settings import DEFAULT_CAP, Settings, check_types, read_caps, read_prices
+from reinlog.policy.hooks import Hooks
+from reinlog.policy.rules import Permissions, Rules
+from reinlog.policy.workspace import Workspace
+from reinlog.settings import DEFAULT_CAP, Settings, check_types, convert_setting, read_caps, read_prices
 from reinlog.text import Redactor
-from reinlog.tools.toolbox import Toolbox
-from reinlog.tools.workspace import Workspace
+from reinlog.tools.toolbox import BUILT_IN, Toolbox
 
 
 class Setup:
@@ -23,13 +25,31 @@ class Setup:
         self.origin: Json | None = None
         self.prices = read_prices(settings)
         self.workspace = Workspace(settings.workspace, store_file)
-        self.toolbox = Toolbox(settings.tools)
+        self.toolbox = Toolbox(settings, self.workspace)
+        self.hooks = Hooks(settings.hooks or {}, str(self.workspace.root))
+        self.rules = Rules(convert_setting("permissions", settings.permissions or {}, Permissions), self.workspace)
         self.output = None if settings.output is None else Output(settings.output)
         self.model, secrets = self._resolve_model()
-        self.redact = Redactor([*secrets, *settings.secrets])
+        self.redact = Redactor([*secrets, *settings.secrets, *self.toolbox.secrets])
         system = f"{settings.system or ''}\n\n{self.output.instruction if self.output else ''}".strip()
         self.definition = Definition(self.model.id, self.redact(system), self.toolbox.specs)
         self.caps = self.check_caps()
+        if not self.toolbox.servers:
+            self._check_rules()
+
+    async def prepare(self) -> None:
+        await self.model.prepare()
+        if await self.toolbox.start():
+            self._check_rules()
+            self.definition = Definition(self.definition.model, self.definition.system, self.toolbox.specs)
+
+    def _check_rules(self) -> None:
+        schemas = {name: tool.spec["input_schema"] for name, tool in self.toolbox.by_name.items()}
+        self.rules.check_names(schemas, [*BUILT_IN, *self.toolbox.real_names.values()])
+
+    async def close(self) -> None:
+        await self.toolbox.close()
+        await self.model.close()
 
     def _resolve_model(self) -> tuple[Model, list[str]]:
         settings, environment = self.settings, read_environment()

@@ -18,9 +18,15 @@ class OpenCall:
     """A call that has no result yet."""
 
     call: ev.Call
+    input: ev.Json  # as hooks have left it
     started: ev.ToolStarted | None = None
     question: ev.ApprovalRequested | None = None
     decision: ev.ApprovalDecided | None = None
+    superseded: bool = False  # a new prompt has come since
+
+    @property
+    def is_safe_to_finish(self) -> bool:
+        return bool(self.started and self.started.effect == "idempotent")
 
 
 @dataclass(slots=True)
@@ -31,13 +37,16 @@ class Prompt:
     guard: LoopGuard = field(default_factory=LoopGuard)
     notices: Counter[ev.NoticeKind] = field(default_factory=Counter)  # since the last call that succeeded
     repairs: int = 0
+    was_sent_back: bool = False  # by a Stop hook
     results: list[ev.ToolFinished] = field(default_factory=list)
     last_reply: ev.ModelReplied | None = None
     unjudged: ev.ModelReplied | None = None  # a reply without calls that nothing has followed
     answer: str = ""  # the last reply's text, after that of any replies which it continues
+    is_mid_answer: bool = False
     findings: str = ""  # the last answer that was not blank
     wrap_up: Literal["no", "asked", "done"] = "no"
     cancelled: bool = False
+    halted: str | None = None  # why a hook has ended the run
     estimated: bool = False
     duration_ms: int = 0
     ending: ev.RunEnded | None = None
@@ -78,7 +87,7 @@ class History:
             self.summary = event.summary
             self.items = [item for item in self.items if item.seq >= event.keep_from or is_pinned(item, prompt_seq)]
         self.clear_before = max(self.clear_before, event.clear_before)
-        self.withheld.update(event.withheld)
+        self.withheld = (self.withheld | set(event.withheld)) - set(event.restored)
         self.withheld_media.update(event.withheld_media)
         self.window = event.window or self.window
 
@@ -135,6 +144,8 @@ class State:
             case ev.ResultsClipped():
                 self.history.clips |= {item.seq: event.characters for item in self.history.unseen()}
                 self.history.last_clip = event.seq
+            case ev.PolicyDecided():
+                self._policy(event)
             case ev.ApprovalRequested():
                 self.open[event.call_id].question = event
             case ev.ApprovalDecided():
@@ -148,10 +159,13 @@ class State:
 
     def _message(self, message: ev.UserMessage) -> None:
         if message.mid_run:
-            self.prompt.guard, self.prompt.unjudged, self.prompt.last_reply = LoopGuard(), None, None
+            self.prompt.guard, self.prompt.unjudged = LoopGuard(), None
         else:
             self.prompt = Prompt(message.seq)
             self.ledger.start_prompt()
+            for call in self.open.values():
+                call.superseded = True
+            self.status = "running"
             self.title = self.title or " ".join(message.text[:200].split())[:80]
             for name in self._denied_retries:
                 self.unresolved.pop(name, None)
@@ -165,6 +179,8 @@ class State:
         prompt.unjudged = None
         if notice.kind == "loop":
             prompt.guard.warning = None
+        elif notice.kind == "stop_hook":
+            prompt.was_sent_back = True
         elif notice.kind == "repair":
             prompt.repairs += 1
         elif notice.kind in ("wrap_up", "continue"):
@@ -178,14 +194,17 @@ class State:
             return
         self.history.items.append(reply)
         if reply.stop_reason not in replies.DROPPED:
-            last = prompt.last_reply
-            continues = last and last.stop_reason in replies.CUT_OFF + replies.PAUSED and not replies.has_tool_use(last)
-            prompt.answer = prompt.answer + reply.text if continues else reply.text
+            prompt.answer = prompt.answer + reply.text if prompt.is_mid_answer else reply.text
             prompt.findings = prompt.answer if prompt.answer.strip() else prompt.findings
+            prompt.is_mid_answer = reply.stop_reason in replies.CUT_OFF + replies.PAUSED and not replies.has_tool_use(
+                reply
+            )
+        if reply.stop_reason in replies.PAUSED:
+            prompt.guard.observe_pause(reply)
         prompt.last_reply = reply
         for call in reply.calls:
             self.calls[call.id] = call
-            self.open[call.id] = OpenCall(call)
+            self.open[call.id] = OpenCall(call, call.input)
         if reply.purpose == "wrap_up":
             prompt.wrap_up = "done"
         else:
@@ -207,6 +226,15 @@ class State:
         if not self.open:
             prompt.guard.end_reply()
 
+    def _policy(self, event: ev.PolicyDecided) -> None:
+        if event.stage == "UserPromptSubmit":
+            self.status = self.status if self.prompt.seq or event.decision not in ("deny", "halt") else "blocked"
+        elif event.decision == "halt":
+            self.prompt.halted = event.reason
+        elif event.stage == "call":
+            call = self.open[event.call_id]
+            call.input = call.call.input if event.input is None else event.input
+
     def _decided(self, decision: ev.ApprovalDecided) -> None:
         name = self.calls[decision.call_id].name
         if (crashed := self.open.get(decision.call_id)) and crashed.started:
@@ -215,8 +243,11 @@ class State:
         for waiting in self.waiting():
             assert waiting.question is not None
             if decision.call_id in (waiting.call.id, waiting.question.unknown_call):
-                waiting.decision = decision
                 resolves |= self.unresolved.get(name) == waiting.question.unknown_call
+                if decision.approved and decision.call_id != waiting.call.id:
+                    waiting.question = None  # the earlier call is settled, but a rule may still ask about this one
+                else:
+                    waiting.decision = decision
         if resolves and decision.approved:
             del self.unresolved[name]
         elif resolves:

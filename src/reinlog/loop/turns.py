@@ -10,11 +10,12 @@ from reinlog.events import (
     ResultsClipped,
     RunEnded,
     ToolFinished,
-    UserMessage,
 )
 from reinlog.loop import compaction, notices, replies
 from reinlog.loop.caller import Caller
 from reinlog.loop.context import Context
+from reinlog.loop.hook_points import HookPoints
+from reinlog.loop.refusals import Refusals
 from reinlog.loop.session import Session
 from reinlog.loop.setup import Setup
 from reinlog.loop.verdict import after_misfire, failure
@@ -22,17 +23,20 @@ from reinlog.models.base import Request
 from reinlog.models.faults import ModelFault
 
 _CLIPS = (8_000, 2_000, 500, 100)
+_TOO_MANY_BYTES = 413
 _MOST_RECOVERIES = {"overflow": 4, "signature": 1, "refused_block": 8}
 
 Step = RunEnded | Notice | None
 
 
 class Turns:
-    def __init__(self, session: Session, setup: Setup) -> None:
+    def __init__(self, session: Session, setup: Setup, hooks: HookPoints) -> None:
         self._session, self._setup, self._state = session, setup, session.state
+        self._hooks = hooks
         self._caller = Caller(session, setup)
         self._context: Context | None = None
         self._recoveries: Counter[str] = Counter()  # since the last reply
+        self.refusals = Refusals(session)
         self._overflow: ModelFault | None = None  # one that compaction has yet to answer
 
     @property
@@ -45,8 +49,9 @@ class Turns:
         if context.ends_with_stale_reply:
             return notices.notice("continue")
         request, prompt = context.request(), self._state.prompt
-        if self._overflow or request.size.estimate > self.context_limit:
-            step, changed = await self._compact(context)
+        limit = min(self.context_limit, self._affordable_context())
+        if self._overflow or request.size.estimate > limit:
+            step, changed = await self._compact(context, limit)
             if changed:
                 return step
         reserved = await self._caller.reserve(request, hold_back=True)
@@ -58,6 +63,14 @@ class Turns:
         if prompt.wrap_up != "no":
             return notices.notice("continue")
         return await self._call(context, request, reserved)
+
+    def _affordable_context(self) -> int:
+        """A chat must not grow until its history alone uses up the cap of each new prompt."""
+        cap = self._setup.caps.prompt
+        if not cap or self._state.ledger.prompt.turns or not (price := self._setup.model.tariff.now()):
+            return compaction.COMPACT_AT_TOKENS
+        rate = price.dearest(0)[0]
+        return max(cap // (3 * rate), 4_000) if rate else compaction.COMPACT_AT_TOKENS
 
     def note_overflow(self, fault: ModelFault) -> Step:
         self._overflow = fault
@@ -79,6 +92,7 @@ class Turns:
             return self._recover(outcome, context)
         if outcome and outcome.stop_reason not in replies.DROPPED:
             self._recoveries.clear()
+            self.refusals.accepted()
         return None
 
     async def _wrap_up(self, context: Context) -> Step:
@@ -105,17 +119,23 @@ class Turns:
         longest = max(sizes, default=0)
         return [clip for clip in _CLIPS if clip < longest]
 
-    async def _compact(self, context: Context) -> tuple[Step, bool]:
+    async def _compact(self, context: Context, limit: int) -> tuple[Step, bool]:
         """What came of it, and whether the context or the run has changed."""
-        overflow, tokens, limit = self._overflow, context.request().size.estimate, self.context_limit
+        overflow, tokens = self._overflow, context.request().size.estimate
         generation = GenerationStarted("overflow" if overflow else "compaction")
         if overflow:
             # Our estimate was too low, or the window is smaller than we knew. Each try aims lower.
             limit = (
                 min(limit, compaction.threshold(overflow.window), tokens * 4 // 5) >> self._recoveries["overflow"] - 1
             )
-            generation.window = overflow.window or (tokens if tokens > 4_000 else 0)
+            generation.window = overflow.window or (
+                tokens if tokens > 4_000 and overflow.status != _TOO_MANY_BYTES else 0
+            )
         cut = compaction.plan_cut(self._state, self._setup.model.name, tokens, limit, forced=bool(overflow))
+        if cut and not await self._hooks.before_compaction() and not overflow:
+            cut = None
+        if self._state.prompt.halted:
+            return None, True
         if cut:
             generation.clear_before = generation.keep_from = cut.keep_from
             if cut.needs_summary:
@@ -138,19 +158,28 @@ class Turns:
 
     async def _summarise(self, keep_from: int, limit: int) -> str | Step:
         """The summary; "" if the budget has no room for one; else how the attempt ended."""
-        request = compaction.summary_request(self._state, self._setup.model, keep_from, limit)
-        wanted = max(min(compaction.SUMMARY_TOKENS, limit // 5), 1_024) + self._setup.model.least_output
-        if not (reserved := await self._caller.reserve(request, hold_back=True, wanted=wanted)):
+        model, is_new_prompt = self._setup.model, not self._state.ledger.prompt.turns
+        wanted = max(min(compaction.SUMMARY_TOKENS, limit // 5), 1_024) + model.least_output
+        # The window holds dense text at two bytes a token. A small cap may pay only for less.
+        most = 2 * (limit if self._overflow else min(self.context_limit, 2 * limit))
+        for room in (most, most // 2, most // 4):
+            request = compaction.summary_request(model, compaction.transcript(self._state, keep_from, room))
+            if reserved := await self._caller.reserve(request, hold_back=not is_new_prompt, wanted=wanted):
+                break
+        else:
             return ""
         reserved.purpose = "summary"
-        outcome = await self._caller.call(request, reserved)
+        if (outcome := await self._caller.call(request, reserved)) is None:
+            return None
         if isinstance(outcome, ModelReplied):
             if outcome.text.strip() and outcome.stop_reason not in replies.DROPPED:
                 return outcome.text
-            return failure(f"The context is full, and the model did not summarise it ({outcome.stop_reason}).")
-        if outcome is None:
-            return None
-        return self.note_overflow(outcome) if outcome.kind == "overflow" else failure(outcome.message)
+        elif outcome.kind == "overflow":
+            return self.note_overflow(outcome)
+        elif outcome.status != 400:
+            return failure(outcome.message)
+        # The model will not write one, and asking again at every step would only cost more.
+        return compaction.transcript(self._state, keep_from, limit // 2)
 
     def _count_recovery(self, fault: ModelFault) -> RunEnded | None:
         self._recoveries[fault.kind] += 1
@@ -160,27 +189,13 @@ class Turns:
         if fault.kind == "misfire":
             return after_misfire(self._state.prompt, fault.message)
         if fault.kind == "overflow":
-            return self.note_overflow(fault)
+            is_cured = fault.status == _TOO_MANY_BYTES and self.refusals.shed_media()
+            return None if is_cured else self.note_overflow(fault)
+        if fault.kind == "fatal" and fault.status == 400:
+            return self.refusals.try_without_leftovers(fault)
         if ending := self._count_recovery(fault):
             return ending
         if fault.kind == "signature":
             self._session.record(GenerationStarted("signature"))
             return None
-        return self._withhold(fault, context)
-
-    def _withhold(self, fault: ModelFault, context: Context) -> Step:
-        """Put a note in the place of what the provider refuses, so that one block cannot end a session for good."""
-        history, index = self._state.history, fault.message_index
-        blamed = [history.unseen(), history.items] if index is None else [context.sources_of(index)]
-        for items in blamed:
-            with_media = (item.seq for item in items if isinstance(item, (UserMessage, ToolFinished)) and item.media)
-            if seqs := tuple(seq for seq in with_media if seq not in history.withheld_media):
-                self._session.record(GenerationStarted("refused", withheld_media=seqs))
-                return None
-        items = [item for item in blamed[0] if item.seq not in history.withheld]
-        if index is None or not items:
-            return failure(fault.message)
-        # The user's words go last, and without them there is no task to go on with.
-        others = tuple(item.seq for item in items if item.seq != self._state.prompt.seq)
-        self._session.record(GenerationStarted("refused", withheld=others or (items[0].seq,)))
-        return None if others else failure(fault.message, final=True)
+        return self.refusals.withhold(fault, context)

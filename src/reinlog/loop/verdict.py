@@ -7,7 +7,7 @@ from reinlog.loop.state import Prompt
 from reinlog.tools.schemas import Invalid
 
 # Each of these is a paid call, so like a loop they end by the fourth.
-_MOST_RETRIES = 3
+MOST_RETRIES = 3
 
 
 def failure(message: str, *, final: bool = False) -> RunEnded:
@@ -22,8 +22,8 @@ def judge(reply: ModelReplied, prompt: Prompt, output: Output | None) -> RunEnde
     if reason in replies.PAUSED:
         return None
     if reason in replies.CUT_OFF:
-        if prompt.notices["cut_off"] >= _MOST_RETRIES:
-            return failure(f"The reply was cut off ({reason}) {_MOST_RETRIES + 1} times in a row. Raise max_tokens.")
+        if prompt.notices["cut_off"] >= MOST_RETRIES:
+            return failure(f"The reply was cut off ({reason}) {MOST_RETRIES + 1} times in a row. Raise max_tokens.")
         return notices.notice("cut_off", notices.CUT_OFF_CALL if replies.has_tool_use(reply) else notices.CUT_OFF_TEXT)
     if reason == "schema_enforcement_failed":
         return after_misfire(prompt, "It did not match its schema.")
@@ -34,8 +34,8 @@ def judge(reply: ModelReplied, prompt: Prompt, output: Output | None) -> RunEnde
 
 
 def after_misfire(prompt: Prompt, problem: str) -> RunEnded | Notice:
-    if prompt.notices["misfire"] >= _MOST_RETRIES:
-        return failure(f"The provider dropped the model's reply {_MOST_RETRIES + 1} times in a row: {problem}")
+    if prompt.notices["misfire"] >= MOST_RETRIES:
+        return failure(f"The provider dropped the model's reply {MOST_RETRIES + 1} times in a row: {problem}")
     return notices.notice("misfire", problem)
 
 
@@ -44,13 +44,13 @@ def _judge_answer(prompt: Prompt, output: Output | None) -> RunEnded | Notice:
         try:
             output.parse(prompt.answer)
         except Invalid as problem:
-            if prompt.repairs < _MOST_RETRIES:
+            if prompt.repairs < MOST_RETRIES:
                 return notices.notice("repair", str(problem))
-            error = f"The answer still did not fit the output schema after {_MOST_RETRIES} repairs: {problem}."
+            error = f"The answer still did not fit the output schema after {MOST_RETRIES} repairs: {problem}."
             return RunEnded("error_max_structured_output_retries", errors=(error,), final=True)
     elif not prompt.answer.strip():
         if not prompt.notices["empty"]:
             return notices.notice("empty")
         if not prompt.results:  # after tool calls, saying nothing is a way of being done
             return failure("The model gave an empty reply twice.")
-    return RunEnded("success", prompt.findings, final=True)
+    return RunEnded("success", prompt.answer if prompt.answer.strip() else "", final=True)

@@ -8,13 +8,13 @@ from typing import Literal
 from urllib.parse import unquote, urlsplit
 
 from reinlog.errors import ConfigError
+from reinlog.text import CREDENTIAL_NAME, url_secrets
 
 Format = Literal["anthropic", "openai", "local"]
 
 _OWN_URLS = {"anthropic": "https://api.anthropic.com", "openai": "https://api.openai.com/v1"}
 _ROUTES = {"anthropic": "/messages", "openai": "/chat/completions"}
 _KEY_VARIABLES = {"anthropic": ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"), "openai": ("OPENAI_API_KEY",)}
-_CREDENTIAL_NAME = re.compile(r"auth|key|token|secret|cookie|password|signature", re.I)
 _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 
 
@@ -89,20 +89,17 @@ def resolve_endpoint(
     sources = {"api_key": api_key} | {name: environment.get(name) for name in _KEY_VARIABLES[format]}
     key_source, key = next(((name, value.strip()) for name, value in sources.items() if value), (None, ""))
     sent = _headers(format, key, is_own_host)
-    secrets = [
-        key,
-        *(unquote(pair.partition("=")[2]) for pair in parts.query.split("&") if _CREDENTIAL_NAME.search(pair)),
-    ]
+    secrets = [key, *url_secrets(parts.geturl())]
     if parts.password:
         from base64 import b64encode
 
         login = b64encode(unquote(f"{parts.username}:{parts.password}").encode()).decode()
         sent["authorization"] = f"Basic {login}"
-        secrets += [unquote(parts.password), login]
+        secrets.append(login)
         key_source = key_source or url_source
     for name, value in headers.items():
         sent[name.lower()] = value
-        if _CREDENTIAL_NAME.search(name):
+        if CREDENTIAL_NAME.search(name):
             secrets.append(value.rpartition(" ")[2])
             key_source = key_source or "headers"
     for name, value in sent.items():

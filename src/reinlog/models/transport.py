@@ -1,6 +1,7 @@
 """Keep-alive connections to one endpoint."""
 
 import asyncio
+import weakref
 from collections.abc import AsyncGenerator
 from urllib.request import getproxies, proxy_bypass
 
@@ -29,12 +30,15 @@ class Transport:
         is_direct = self.url.host in ("127.0.0.1", "localhost", "::1") or not proxy or proxy_bypass(self.url.host or "")
         self._proxy = None if is_direct else proxy
         self._pools: dict[asyncio.AbstractEventLoop, tuple[aiohttp.ClientSession, AsyncGenerator[object, None]]] = {}
+        # Kept out of the garbage that an unclosed agent leaves, so that asyncio gets to close them properly.
+        weakref.finalize(self, self._pools.clear).atexit = False
 
     async def post(self, url: URL, body: bytes, idle_seconds: float) -> aiohttp.ClientResponse:
         loop = asyncio.get_running_loop()
         if loop not in self._pools:
             keeper = _keep_pool(self._headers)
-            self._pools = {other: pool for other, pool in list(self._pools.items()) if not other.is_closed()}
+            for ended in [other for other in list(self._pools) if other.is_closed()]:
+                self._pools.pop(ended, None)
             self._pools[loop] = await anext(keeper), keeper
         timeout = aiohttp.ClientTimeout(_REPLY_SECONDS, sock_connect=_CONNECT_SECONDS, sock_read=idle_seconds)
         # A redirect could carry the key to another host.

@@ -1,13 +1,34 @@
 """What a running tool can know about its call."""
 
+import asyncio
+import os
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from hashlib import sha256
+from tempfile import TemporaryDirectory
 from typing import Any, Generic, TypeVar
 
-from reinlog.tools.workspace import Workspace
+from reinlog.journal import DEFAULT_FOLDER
+from reinlog.policy.workspace import Workspace
 
 Deps = TypeVar("Deps")
+
+
+class Scratch:
+    """A run's private folder, made on first use and removed when the run ends."""
+
+    def __init__(self) -> None:
+        self._folder: TemporaryDirectory[str] | None = None
+
+    @property
+    def path(self) -> str:
+        # Under a private name, so that an agent whose workspace holds it cannot see another run's.
+        self._folder = self._folder or TemporaryDirectory(prefix=f"{DEFAULT_FOLDER}-", ignore_cleanup_errors=True)
+        return os.path.realpath(self._folder.name)
+
+    async def remove(self) -> None:
+        if self._folder:
+            await asyncio.to_thread(self._folder.cleanup)
 
 
 @dataclass(slots=True)
@@ -22,6 +43,8 @@ class ToolContext(Generic[Deps]):
     result_limit: int  # characters; a longer result is stored and shown in part
     read_result: Callable[[str], Awaitable[str]] = field(repr=False)  # the whole result of an earlier call
     nonce: str = field(repr=False)
+    scratch: Scratch = field(repr=False)
+    output: bytearray = field(default_factory=bytearray, repr=False)  # of a command, as it comes
     abandoned: bool = False  # set after a timeout or cancel, since a thread cannot be stopped from outside
 
     @property

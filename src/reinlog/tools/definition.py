@@ -1,24 +1,29 @@
 """A function with the facts that the loop needs in order to run it safely."""
 
-import asyncio
-import contextvars
 import inspect
 import re
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from functools import update_wrapper
-from typing import Any, Generic, Literal, ParamSpec, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Generic, NamedTuple, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
 from reinlog.errors import ConfigError
-from reinlog.events import Json
+from reinlog.events import Effect, Json
+from reinlog.threads import call_off_loop
 from reinlog.tools.context import AnyContext
+from reinlog.tools.schemas import Invalid
 from reinlog.tools.signature import read_signature, underlying
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 _LEGAL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+
+
+class Assessment(NamedTuple):
+    effect: Effect
+    reason: str = ""  # for the audit log
+    refused: bool = False
+    stoppable: bool = False  # an interrupted call is over, and `ToolContext.output` is its result
 
 
 class ToolOptions(TypedDict, total=False):
@@ -56,11 +61,11 @@ class Tool(Generic[P, R]):
             raise ConfigError(f"Tool name {self.name!r} must be 1 to 64 ASCII letters, digits, _ or -. Pass name=.")
         if not isinstance(timeout, (int, float)) or not timeout > 0:
             raise ConfigError(f"Tool {self.name}: timeout must be a number of seconds above 0.")
+        if not isinstance(retries, int) or retries < 0:
+            raise ConfigError(f"Tool {self.name}: retries must be a whole number, 0 or more.")
         if inspect.isgeneratorfunction(plain) or inspect.isasyncgenfunction(plain):
             raise ConfigError(f"Tool {self.name}: a tool returns its result; it cannot be a generator.")
-        if inspect.isfunction(function) and function.__code__.co_varnames[: function.__code__.co_argcount][:1] == (
-            "self",
-        ):
+        if next(iter(inspect.signature(function).parameters), None) == "self":
             raise ConfigError(f"Tool {self.name}: for a method, wrap the bound one: tool(shop.{self.name}, ...).")
         docstring, self._shape, self._context_name = read_signature(function, self.name, schema)
         self.spec: Json = {
@@ -68,13 +73,11 @@ class Tool(Generic[P, R]):
             "description": description or docstring,
             "input_schema": self._shape.schema,
         }
-        self.effect: Literal["none", "idempotent", "once"] = (
-            "none" if read_only else "idempotent" if idempotent else "once"
-        )
+        self._assessment = Assessment("none" if read_only else "idempotent" if idempotent else "once")
+        self.secrets: list[str] = []
         self.polling = polling
         self.timeout = timeout
-        self.retries = 0 if self.effect == "once" else retries
-        self._is_async = inspect.iscoroutinefunction(function)
+        self.retries = retries
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.function(*args, **kwargs)
@@ -87,32 +90,33 @@ class Tool(Generic[P, R]):
         validated: Json = self._shape.validate(arguments)
         return validated
 
+    def assess(self, arguments: Json) -> Assessment:
+        """What a call with these validated arguments would be. Built-in tools tell their calls apart."""
+        return self._assessment
+
+    def effect_of(self, input: Json) -> Effect:
+        """For a call as the model wrote it. One that is invalid will not run, so it has none."""
+        if type(self).assess is Tool.assess:
+            return self._assessment.effect
+        try:
+            return self.assess(self.validate(input)).effect
+        except Invalid:
+            return "none"
+
+    async def start(self) -> None:
+        """Called before each run. Raises ConfigError."""
+
+    async def close(self) -> None:
+        pass
+
     async def invoke(self, arguments: Json, context: AnyContext) -> Any:
         function: Callable[..., Any] = self.function
         if self._context_name:
             arguments = arguments | {self._context_name: context}
-        result = function(**arguments) if self._is_async else await _in_own_thread(lambda: function(**arguments))
-        return await result if inspect.isawaitable(result) else result
+        return await call_off_loop(function, **arguments)
 
 
 AnyTool = Tool[..., Any]
-
-
-def _in_own_thread(work: Callable[[], R]) -> "asyncio.Future[R]":
-    """Not in a pool: a tool that hangs must neither starve other calls nor keep the process from exiting."""
-    future: Future[R] = Future()
-
-    def run() -> None:
-        if future.set_running_or_notify_cancel():
-            try:
-                future.set_result(work())
-            except (StopIteration, SystemExit) as error:  # neither can pass through asyncio
-                future.set_exception(RuntimeError(repr(error)))
-            except BaseException as error:
-                future.set_exception(error)
-
-    threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True).start()
-    return asyncio.wrap_future(future)
 
 
 @overload

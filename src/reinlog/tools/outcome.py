@@ -4,18 +4,24 @@ import asyncio
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from reinlog.errors import ConfigError, ToolError
-from reinlog.events import CallStatus, Json
+from reinlog.errors import ToolError
+from reinlog.events import CallStatus, Effect, Json
 from reinlog.tools.attachments import Attachment, Prepared, prepare
 from reinlog.tools.context import AnyContext
 from reinlog.tools.definition import AnyTool
 
 # By name, so that the HTTP and database clients that tools use need not be imported.
-_LOST = re.compile(r"Timeout|TimedOut|Connection|Disconnect|Protocol|IncompleteRead|(Read|Write|Network|Payload)Error")
+_LOST = re.compile(
+    r"Timeout|TimedOut|Reset|Abort|BrokenPipe|Disconnect|Protocol|IncompleteRead|(Read|Write|Payload)Error"
+    r"|^ConnectionError OSError"  # the built-in class itself
+)
+_PERHAPS_LOST = re.compile(r"Connection|NetworkError")  # clients also wrap a refusal in these
 _LOST_MESSAGE = re.compile(r"connection.{0,30}(lost|closed|reset)|(lost|closed the) connection|gone away", re.I)
-_NEVER_SENT = re.compile(r"ConnectionRefusedError|gaierror|Connect(Timeout|Error)|ClientConnectorError|PoolTimeout")
+_NEVER_SENT = re.compile(
+    r"ConnectionRefusedError|gaierror|Connect(Timeout|Error)|ClientConnectorError|NewConnectionError|PoolTimeout"
+)
 _RETRY_PAUSE_SECONDS = 0.25
 
 
@@ -31,9 +37,9 @@ def unknown_outcome(cause: str) -> str:
     )
 
 
-async def run_tool(tool: AnyTool, arguments: Json, context: AnyContext) -> Outcome:
+async def run_tool(tool: AnyTool, arguments: Json, effect: Effect, context: AnyContext) -> Outcome:
     may_have_acted = False
-    for attempt in range(tool.retries + 1):
+    for attempt in range(1 if effect == "once" else tool.retries + 1):
         if attempt:
             await asyncio.sleep(_RETRY_PAUSE_SECONDS * 2 ** (attempt - 1))
             context = replace(context, abandoned=False)
@@ -47,13 +53,11 @@ async def run_tool(tool: AnyTool, arguments: Json, context: AnyContext) -> Outco
             if task and task.cancelling():
                 raise asyncio.CancelledError from error
             problem = f"it timed out after {tool.timeout:g} seconds" if deadline.expired() else _describe(error)
-            names = " ".join(_class_names(error))
-            never_sent = not deadline.expired() and _NEVER_SENT.search(names)
-            interrupted = isinstance(error, asyncio.CancelledError) or deadline.expired()
-            if not (interrupted or never_sent or _LOST.search(names) or _is_lost_by_message(error)):
+            failure = "lost" if deadline.expired() or isinstance(error, asyncio.CancelledError) else _classify(error)
+            if failure == "other":
                 break
-            may_have_acted |= tool.effect != "none" and not never_sent
-            if tool.effect == "none" and deadline.expired():
+            may_have_acted |= effect != "none" and failure == "lost"
+            if effect == "none" and deadline.expired():
                 break  # it has had its time; the model can ask for less
         else:
             return Outcome("ok", [value] if isinstance(value, str) else await _render(value))
@@ -66,37 +70,44 @@ def _describe(error: BaseException) -> str:
     return str(error) if isinstance(error, ToolError) else f"{type(error).__name__}: {error}".removesuffix(": ")
 
 
-def _is_lost_by_message(error: BaseException) -> bool:
-    return not isinstance(error, ToolError) and bool(_LOST_MESSAGE.search(str(error)[:1000]))
+def _classify(error: BaseException) -> Literal["lost", "never sent", "other"]:
+    """A sure sign of a lost request outranks a refusal: the tool may have failed over to another server."""
+    chain = [(" ".join(base.__name__ for base in type(one).__mro__), str(one)[:1000]) for one in _with_causes(error)]
+    sent = [(names, text) for names, text in chain if not _NEVER_SENT.search(names)]
+    if any(_LOST.search(names) or _LOST_MESSAGE.search(text) for names, text in sent):
+        return "lost"
+    if len(sent) < len(chain):
+        return "never sent"
+    return "lost" if any(_PERHAPS_LOST.search(names) for names, _ in sent) else "other"
 
 
-def _class_names(error: BaseException | None, depth: int = 10) -> Iterator[str]:
-    """Of the error and its causes. A ToolError is the tool's own verdict, whatever led to it."""
+def _with_causes(error: BaseException | None, depth: int = 10) -> Iterator[BaseException]:
+    """A ToolError is the tool's own verdict, whatever led to it."""
     if error is None or isinstance(error, ToolError) or not depth:
         return
-    yield from (base.__name__ for base in type(error).__mro__)
+    yield error
     for inner in error.exceptions if isinstance(error, BaseExceptionGroup) else [error.__cause__ or error.__context__]:
-        yield from _class_names(inner, depth - 1)
+        yield from _with_causes(inner, depth - 1)
 
 
 async def _render(value: Any) -> list[Prepared]:
     is_mixed = isinstance(value, list) and any(isinstance(item, Attachment) for item in value)
     parts: list[Prepared] = []
     for item in value if is_mixed else [value]:
-        if isinstance(item, Attachment):
-            try:
+        try:
+            if isinstance(item, Attachment):
                 parts += await asyncio.to_thread(prepare, item)
-            except ConfigError as error:
-                parts.append(f"[Cannot show this file: {error}]")
-        elif item is not None:
-            parts.append(item if isinstance(item, str) else _as_json(item))
+            elif item is not None:
+                parts.append(item if isinstance(item, str) else as_json(item))
+        except Exception as error:  # the call has succeeded all the same
+            parts.append(f"[Cannot show this {'file' if isinstance(item, Attachment) else 'result'}: {error}]")
     return parts
 
 
-def _as_json(value: Any) -> str:
+def as_json(value: Any) -> str:
     from pydantic_core import to_json
 
     try:
         return to_json(value, fallback=str).decode()
-    except ValueError:  # the call did succeed, so its result must be shown somehow
+    except ValueError:
         return repr(value)

@@ -1,7 +1,6 @@
-"""The model's regular expressions and globs."""
+"""The model's regular expressions."""
 
 import unicodedata
-from collections.abc import Callable
 from typing import Any
 
 import re2
@@ -26,12 +25,3 @@ def compile_regex(pattern: str, *, ignore_case: bool) -> Any:
         raise ToolError(
             f"Invalid regular expression ({reason}). Lookaround and backreferences are not supported."
         ) from None
-
-
-def compile_glob(pattern: str) -> Callable[[str], bool]:
-    """A pattern without a slash matches a file's name at any depth."""
-    from wcmatch import glob
-
-    flags = glob.GLOBSTAR | glob.BRACE | glob.DOTGLOB | glob.MATCHBASE | glob.NEGATE | glob.NEGATEALL
-    matcher = glob.compile(unicodedata.normalize("NFC", pattern.removeprefix("./")), flags=flags)
-    return lambda path: matcher.match(unicodedata.normalize("NFC", path))

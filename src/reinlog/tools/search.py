@@ -9,10 +9,11 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from reinlog.errors import ToolError
+from reinlog.policy.globs import compile_glob
 from reinlog.tools.context import AnyContext
 from reinlog.tools.definition import tool
 from reinlog.tools.lines import BinaryFile, decode, line_runs
-from reinlog.tools.patterns import compile_glob, compile_regex
+from reinlog.tools.patterns import compile_regex
 
 _MOST_FILES = 1000
 _LINE_BYTES = 2000

@@ -1,51 +1,99 @@
-"""An agent's `tools=` setting, resolved."""
+"""An agent's tools, resolved from its settings."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING
 
 from reinlog.errors import ConfigError
 from reinlog.events import Json
+from reinlog.policy.workspace import Workspace
+from reinlog.settings import Settings
 from reinlog.text import did_you_mean
 from reinlog.tools.definition import AnyTool, Tool
 
-ToolSetting = str | Callable[..., Any] | Json
+if TYPE_CHECKING:
+    from reinlog.tools.mcp import McpServer
 
-# Imported on demand, so that an agent pays only for the tools that it has.
-BUILT_IN = {"Read": "read:read", "Glob": "search:glob", "Grep": "search:grep"}
+# Imported on demand, so that an agent pays only for the tools that it has. A class is built from the settings.
+BUILT_IN = {
+    "Read": "read:read",
+    "Glob": "search:glob",
+    "Grep": "search:grep",
+    "Write": "write:write",
+    "Edit": "write:edit",
+    "Bash": "bash:Bash",
+    "Sql": "sql:Sql",
+    "Http": "http:Http",
+    "ReadResult": "paging:read_result",
+}
+_SETTINGS_OF = {"Bash": ("sandbox", "host_commands", "ssh"), "Sql": ("databases",), "Http": ("http_hosts",)}
 
 
 class Toolbox:
-    def __init__(self, settings: Sequence[ToolSetting]) -> None:
-        if isinstance(settings, (str, dict)) or not isinstance(settings, Sequence):
+    def __init__(self, settings: Settings, workspace: Workspace) -> None:
+        entries = settings.tools
+        if isinstance(entries, (str, dict)) or not isinstance(entries, Sequence):
             raise ConfigError('tools must be a list, such as [lookup, "Read"].')
-        self.provider_side = [_provider_side(entry) for entry in settings if isinstance(entry, dict)]
-        tools = [_resolve(entry) for entry in settings if not isinstance(entry, dict)]
-        if tools:
-            # Declared from the start, because a tool that is added later would cost the cache.
-            tools.append(_load("paging:read_result"))
+        for name, keys in _SETTINGS_OF.items():
+            for key in keys:
+                if getattr(settings, key) and name not in entries:
+                    raise ConfigError(f"{key} has no effect without the tool. Add {name!r} to tools.")
+        self.provider_side = [_provider_side(entry) for entry in entries if isinstance(entry, dict)]
+        self.servers: list[McpServer] = []
+        if settings.mcp_servers:
+            from reinlog.tools import mcp
+
+            self.servers = [mcp.McpServer(name, config) for name, config in settings.mcp_servers.items()]
+        own = [entry for entry in entries if not isinstance(entry, dict)]
+        # The paging tool is declared from the start, because a tool that is added later would cost the cache.
+        own += ["ReadResult"] if own or self.servers else []
         self.by_name: dict[str, AnyTool] = {}
+        self.real_names: dict[str, str] = {}  # of MCP tools, by the legal alias that the model uses
+        self._add([_resolve(entry, settings, workspace) for entry in own])
+        self._own = list(self.by_name.values())
+        self._holders: list[AnyTool | McpServer] = [*self._own, *self.servers]
+        self.secrets = [secret for holder in self._holders for secret in holder.secrets]
+        self._is_started = False
+
+    def _add(self, tools: list[AnyTool]) -> None:
         for tool in tools:
             if self.by_name.setdefault(tool.name, tool) is not tool:
                 raise ConfigError(f"tools: two tools are named {tool.name!r}. Rename one with @tool(name=...).")
-        self.specs = [tool.spec for tool in self.by_name.values()] + self.provider_side
+
+    @property
+    def specs(self) -> list[Json]:
+        return [tool.spec for tool in self.by_name.values()] + self.provider_side
+
+    async def start(self) -> bool:
+        """Whether the list of tools is new. It is then fixed, because a change would cost the cache."""
+        if self._is_started:
+            return False
+        for tool in self._own:
+            await tool.start()
+        found = [await server.tools() for server in self.servers]
+        if not self._is_started:  # another run may have been quicker
+            for tools in found:
+                self._add(list(tools.values()))
+                self.real_names |= {tool.name: real for real, tool in tools.items()}
+        self._is_started = True
+        return bool(found)
+
+    async def close(self) -> None:
+        for holder in self._holders:
+            await holder.close()
 
 
-def _resolve(entry: object) -> AnyTool:
+def _resolve(entry: object, settings: Settings, workspace: Workspace) -> AnyTool:
+    if isinstance(entry, str) and entry in BUILT_IN:
+        module, _, name = BUILT_IN[entry].partition(":")
+        entry = getattr(import_module(f"reinlog.tools.{module}"), name)
+        entry = entry(settings, workspace) if isinstance(entry, type) else entry
     if isinstance(entry, Tool):
         return entry
     if callable(entry):
         return Tool(entry)
-    if isinstance(entry, str) and entry in BUILT_IN:
-        return _load(BUILT_IN[entry])
     hint = did_you_mean(str(entry), BUILT_IN)
     raise ConfigError(f"tools: {entry!r} is neither a function nor a built-in tool ({', '.join(BUILT_IN)}).{hint}")
-
-
-def _load(location: str) -> AnyTool:
-    module, _, name = location.partition(":")
-    tool: AnyTool = getattr(import_module(f"reinlog.tools.{module}"), name)
-    return tool
 
 
 def _provider_side(entry: Json) -> Json:

@@ -1,9 +1,10 @@
 """The folder that file tools are confined to."""
 
 import os
+import re
 import stat
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 from typing import BinaryIO
@@ -17,24 +18,41 @@ _CLUTTER = frozenset({".git", ".hg", ".venv", "node_modules", "__pycache__"})
 _FILES_TO_SUGGEST_FROM = 2000
 
 
+_PRIVATE_NAME = re.compile(rf"/(\.env|{re.escape(DEFAULT_FOLDER)}|\.(ssh|aws|gnupg|netrc|pgpass)(/|$))", re.I)
+
+
+def has_private_name(path: str) -> bool:
+    """In any case, because macOS opens .ENV as .env."""
+    return bool(_PRIVATE_NAME.search("/" + path))
+
+
 class Workspace:
     def __init__(self, root: str | os.PathLike[str], store_file: Path | None = None) -> None:
         self.root = Path(os.path.realpath(os.path.expanduser(root)))
         if not os.path.isdir(self.root):
             raise ConfigError(f"workspace: {self.root} is not a folder.")
         self._inside = os.path.join(self.root, "")
-        # Compared in lower case, because macOS opens .ENV as .env.
-        self._store = str(store_file).lower() if store_file else None
+        self._store = str(store_file or "")
+        self._dotenv = os.path.abspath(".env")
+        self.unlisted: list[Callable[[str], bool]] = []  # paths that permission rules keep from being read in bulk
+        # What decides the agent's own powers, or runs later outside any sandbox, is not the model's to change.
+        self.protected = [str(self.root / ".git")]
 
     def is_private(self, path: str) -> bool:
-        """Whether an absolute path is, or lies under, a `.env*` or a store."""
-        lower = path.lower()
-        if self._store and (lower == self._store or lower.startswith(self._store + "-")):
+        """Whether an absolute path is, or lies under, a store or a file of secrets."""
+        if self._store and f"{path}-".lower().startswith(f"{self._store}-".lower()):
             return True
-        below = "/" + lower[len(self._inside) :] + "/"
-        return "/.env" in below or f"/{DEFAULT_FOLDER}/" in below
+        return has_private_name(path.removeprefix(self._inside)) and path != str(self.root)
 
-    def _contains(self, real: str) -> bool:
+    def is_unlisted(self, path: str) -> bool:
+        return self.is_private(path) or any(covers(path) for covers in self.unlisted)
+
+    def known_private(self) -> list[str]:
+        """Private paths wherever they are, also in folders that are not searched for them."""
+        store = [self._store + suffix for suffix in ("", "-wal", "-shm", "-owners") if self._store]
+        return [os.path.realpath(path) for path in (self._dotenv, *store) if os.path.exists(path)]
+
+    def holds(self, real: str) -> bool:
         return os.path.join(real, "").startswith(self._inside)
 
     def resolve(self, path: str, *, must_exist: bool = True) -> Path:
@@ -43,14 +61,21 @@ class Workspace:
             raise ToolError("A path cannot contain a null character.")
         named = os.path.join(self.root, path)
         real = os.path.realpath(named)
-        if not self._contains(real):
+        if not self.holds(real):
             raise ToolError(f"{path} is outside the workspace. Give a path relative to it.{self._suggest(path)}")
         named = os.path.normpath(named)
-        if self.is_private(real) or (self._contains(named) and self.is_private(named)):
-            raise ToolError(f"{path} is private: tools cannot use .env files or the session store.")
+        if self.is_private(real) or (self.holds(named) and self.is_private(named)):
+            raise ToolError(f"{path} is private: tools cannot use .env files, credentials or the session store.")
         if must_exist and not os.path.exists(real):
             raise ToolError(f"{path} does not exist.{self._suggest(path)}")
         return Path(real)
+
+    def resolve_for_writing(self, path: str) -> Path:
+        real = self.resolve(path, must_exist=False)
+        lower = f"{real}/".lower()
+        if "/.git/" in lower[len(self._inside) - 1 :] or any(lower.startswith(f"{p}/".lower()) for p in self.protected):
+            raise ToolError(f"{path} is protected: tools cannot change .git or the agent's own files.")
+        return real
 
     def _suggest(self, path: str) -> str:
         known = [self.relative(file) for file in islice(self.files(self.root), _FILES_TO_SUGGEST_FROM)]
@@ -76,11 +101,11 @@ class Workspace:
         except OSError:
             return
         for entry in entries:
-            if self.is_private(entry.path):
+            if self.is_unlisted(entry.path):
                 continue
             if entry.is_symlink():
                 real = os.path.realpath(entry.path)
-                if self._contains(real) and not self.is_private(real) and os.path.isfile(real):
+                if self.holds(real) and not self.is_unlisted(real) and os.path.isfile(real):
                     yield entry.path
             elif entry.is_file():
                 yield entry.path
@@ -88,11 +113,14 @@ class Workspace:
                 yield from self.files(Path(entry.path))
 
     @contextmanager
-    def folder_of(self, real: Path) -> Iterator[int]:
+    def folder_of(self, real: Path, *, create: bool = False) -> Iterator[int]:
         """A descriptor of a resolved path's folder, reached without a link that was swapped in since the check."""
         folder = os.open(self.root, os.O_RDONLY | os.O_DIRECTORY)
         try:
             for name in real.parts[len(self.root.parts) : -1]:
+                if create:
+                    with suppress(FileExistsError):
+                        os.mkdir(name, dir_fd=folder)
                 inner = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=folder)
                 os.close(folder)
                 folder = inner

@@ -1,0 +1,1 @@
+"""What an agent may do, decided and enforced outside the model."""

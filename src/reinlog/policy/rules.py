@@ -1,0 +1,215 @@
+"""Permission rules, such as `Bash(git log *)`."""
+
+import os
+import re
+import shlex
+from collections.abc import Callable, Collection, Iterable
+from enum import Enum
+from fnmatch import fnmatchcase
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+
+from reinlog.errors import ConfigError
+from reinlog.events import Json
+from reinlog.policy.globs import compile_glob
+from reinlog.policy.workspace import Workspace
+from reinlog.text import did_you_mean
+
+_RULE = re.compile(r"([\w*.-]+)(?:\((.*)\))?", re.S)
+# A rule on a path covers every tool that reads it, or every tool that changes it.
+_READERS, _WRITERS = ("Read", "Grep", "Glob"), ("Write", "Edit")
+_URL = re.compile(r"domain:|https?://|\*")
+
+
+class Permissions(Struct, forbid_unknown_fields=True):
+    allow: list[str] = []
+    ask: list[str] = []
+    deny: list[str] = []
+
+
+class Verdict(NamedTuple):
+    decision: Literal["allow", "ask", "deny"]
+    reason: str
+    is_blanket: bool = False  # the rule covers a whole tool, so a hook's allow can make an exception
+
+
+def _wildcard(pattern: str) -> re.Pattern[str]:
+    # Atomic groups, so that matching takes linear time whatever the model wrote.
+    first, *middle = map(re.escape, pattern.split("*"))
+    last = f".*{middle.pop()}" if middle else ""
+    return re.compile(first + "".join(f"(?>.*?{part})" for part in middle) + last, re.S)
+
+
+class Rule:
+    def __init__(self, text: str, workspace: Workspace, *, forbids: bool) -> None:
+        if not (parts := _RULE.fullmatch(text.strip())) or parts[2] == "":
+            raise ConfigError(f"permissions: cannot read {text!r}. Write Tool or Tool(pattern).")
+        self.text, self.tool, self.pattern = text, parts[1], "" if parts[2] in (None, "*") else parts[2].strip()
+        self._workspace, self._forbids = workspace, forbids
+        self.parameter = None
+        if self.tool == "Bash":
+            self.pattern = " ".join(re.sub(r":\*$", " *", self.pattern).split())
+        elif (
+            self.pattern
+            and self.tool not in _READERS + _WRITERS
+            and not (self.tool == "Http" and _URL.match(self.pattern))
+        ):
+            self.parameter, has_value, self.pattern = (part.strip() for part in self.pattern.partition(":"))
+            if not has_value or not self.pattern:
+                raise ConfigError(f"permissions: for this tool, write {self.tool}(parameter:pattern), not {text!r}.")
+        self._wildcard = _wildcard(self.pattern)
+        self.matches_path = self._path_matcher() if self.pattern and self.tool in _READERS + _WRITERS else None
+
+    def _path_matcher(self) -> Callable[[str], bool]:
+        root, pattern = str(self._workspace.root), os.path.expanduser(self.pattern).rstrip("/").removesuffix("/**")
+        # "/x" may mean either the workspace's or the machine's; "//x" is the machine's.
+        if pattern.startswith("//"):
+            absolute = [pattern[1:]]
+        elif "/" not in self.pattern.rstrip("/"):
+            absolute = [f"{root}/**/{pattern}"]
+        else:
+            absolute = [os.path.normpath(f"{root}/{pattern}"), *([pattern] if pattern.startswith("/") else ())]
+        matchers = [
+            compile_glob(f"{_escaped(one, root)}{below}", ignore_case=self._forbids)
+            for one in absolute
+            for below in ("", "/**")
+        ]
+        if self._forbids and "/" not in self.pattern:  # such a name is forbidden outside the workspace too
+            matchers.append(compile_glob(f"/**/{pattern}", ignore_case=True))
+        return lambda path: any(matches(path) for matches in matchers)
+
+    def names(self, tool: str) -> bool:
+        if self.matches_path:
+            changes_what_it_reads = self._forbids and self.tool == "Read" and tool in _WRITERS
+            return tool in (_READERS if self.tool in _READERS else _WRITERS) or changes_what_it_reads
+        return fnmatchcase(tool, self.tool) or (self.tool.startswith("mcp__") and tool.startswith(f"{self.tool}__"))
+
+    def matches(self, arguments: Json) -> bool:
+        """For any tool but Bash. A rule that forbids needs one spelling to match, and one that allows needs all."""
+        if not self.pattern:
+            return True
+        if self.matches_path:
+            named = os.path.join(self._workspace.root, str(arguments.get("file_path") or arguments.get("path") or "."))
+            spellings = {os.path.normpath(named), os.path.realpath(named.replace("\0", ""))}
+            return (any if self._forbids else all)(map(self.matches_path, spellings))
+        if self.parameter is None:
+            return self._matches_url(str(arguments.get("url", "")))
+        value = arguments.get(self.parameter)
+        return bool(self._wildcard.fullmatch(as_text(value)))
+
+    def _matches_url(self, text: str) -> bool:
+        from yarl import URL
+
+        try:
+            url = URL(text.strip()).with_fragment(None)
+        except ValueError:
+            return self._forbids
+        if self.pattern.startswith("domain:"):
+            return fnmatchcase((url.host or "").rstrip("."), self.pattern.removeprefix("domain:").lower())
+        return any(self._wildcard.fullmatch(spelling) for spelling in (str(url), url.human_repr()))
+
+    def matches_command(self, words: list[str]) -> bool:
+        from reinlog.policy.shell import UNKNOWN
+
+        text = " ".join(words)
+        if not self.pattern or self._wildcard.fullmatch(text) or f"{text} *" == self.pattern:
+            return True
+        # An unknown word could be anything, so it matches if what comes before it could.
+        known, has_unknown, _ = text.partition(UNKNOWN)
+        start, has_wildcard, _ = self.pattern.partition("*")
+        return bool(has_unknown) and (start.startswith(known) or bool(has_wildcard and known.startswith(start)))
+
+    def is_exception_to(self, other: "Rule") -> bool:
+        """Whether this rule covers only a part of what the other covers."""
+        if (self.tool, self.parameter, self.pattern) == (other.tool, other.parameter, other.pattern):
+            return False
+        if not other.pattern:
+            return bool(self.pattern) or other.names(self.tool)
+        return self.parameter == other.parameter and bool(self.pattern and other._wildcard.fullmatch(self.pattern))
+
+
+def as_text(value: object) -> str:
+    """A validated argument as a rule would spell it."""
+    value = value.value if isinstance(value, Enum) else value
+    return value if isinstance(value, str) else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _escaped(pattern: str, root: str) -> str:
+    from wcmatch.glob import escape
+
+    return escape(root) + pattern.removeprefix(root) if pattern.startswith(root) else pattern
+
+
+class Rules:
+    def __init__(self, permissions: Permissions, workspace: Workspace) -> None:
+        self._allow = [Rule(text, workspace, forbids=False) for text in permissions.allow]
+        self._ask = [Rule(text, workspace, forbids=True) for text in permissions.ask]
+        self._deny = [Rule(text, workspace, forbids=True) for text in permissions.deny]
+        self._by_tool: dict[str, tuple[list[Rule], ...]] = {}
+        # A search or a sandboxed command would otherwise show what a rule keeps from Read.
+        for rule in self._ask + self._deny:
+            if rule.matches_path and rule.tool in _READERS:
+                workspace.unlisted.append(rule.matches_path)
+
+    def check_names(self, schemas: dict[str, Json], other_names: Collection[str]) -> None:
+        """A misspelt rule would forbid nothing, in silence."""
+        names = [*schemas, *other_names]
+        for rule in self._allow + self._ask + self._deny:
+            if "*" not in rule.tool and not any(map(rule.names, names)):
+                raise ConfigError(f"permissions: {rule.text!r} names no tool.{did_you_mean(rule.tool, names)}")
+            parameters = schemas.get(rule.tool, {}).get("properties")
+            if rule.parameter and parameters is not None and rule.parameter not in parameters:
+                hint = did_you_mean(rule.parameter, parameters)
+                raise ConfigError(f"permissions: in {rule.text!r}, the tool has no such parameter.{hint}")
+
+    def decide(self, tool: str, real_name: str, arguments: Json) -> Verdict | None:
+        """None if no rule applies."""
+        if tool not in self._by_tool:
+            self._by_tool[tool] = tuple(
+                [r for r in rules if r.names(tool) or r.names(real_name)]
+                for rules in (self._deny, self._ask, self._allow)
+            )
+        deny, ask, allow = self._by_tool[tool]
+        if not (deny or ask or allow):
+            return None
+        if tool == "Bash":
+            return _decide_command(str(arguments.get("command", "")), deny, ask, allow)
+        matching = ([rule for rule in rules if rule.matches(arguments)] for rules in (deny, ask, allow))
+        return _weigh(*matching)
+
+
+def _weigh(deny: list[Rule], ask: list[Rule], allow: list[Rule]) -> Verdict | None:
+    if deny:
+        return Verdict("deny", f"deny rule {deny[0].text}")
+    standing = [rule for rule in ask if not any(other.is_exception_to(rule) for other in allow)]
+    if standing:
+        rule = max(standing, key=lambda rule: bool(rule.pattern))
+        return Verdict("ask", f"ask rule {rule.text}", not rule.pattern)
+    return Verdict("allow", f"allow rule {allow[0].text}") if allow else None
+
+
+def _decide_command(source: str, deny: list[Rule], ask: list[Rule], allow: list[Rule]) -> Verdict | None:
+    from reinlog.policy.shell import UNKNOWN, NotSimple, parse_simple, possible_commands
+
+    def matching(rules: list[Rule], commands: Iterable[list[str]]) -> list[Rule]:
+        return [rule for rule in rules if not rule.pattern or any(map(rule.matches_command, commands))]
+
+    possible = list(possible_commands(source)) if any(rule.pattern for rule in deny + ask) else []
+    if denying := matching(deny, possible):
+        certain = matching(denying, [words for words in possible if UNKNOWN not in words])
+        doubt = "" if certain else ", which may apply: write the command out in literal words"
+        return Verdict("deny", f"deny rule {(certain or denying)[0].text}{doubt}")
+    asking = matching(ask, possible)
+    try:
+        literal = [command.argv for _, pipeline in parse_simple(source) for command in pipeline] if allow else []
+    except NotSimple:
+        literal = []
+    # Approval is skipped only if each command that needs it is allowed, in literal words.
+    verdicts = [
+        _weigh([], matching(asking, list(possible_commands(shlex.join(argv)))), matching(allow, [argv]))
+        for argv in literal
+    ] or [_weigh([], asking, [])]
+    return min(
+        filter(None, verdicts), key=lambda verdict: (verdict.decision != "ask", verdict.is_blanket), default=None
+    )

@@ -1,0 +1,195 @@
+import os
+import pty
+from pathlib import Path
+
+import pytest
+from double import use
+from helpers import last_message, lookup, use_tools
+
+from reinlog import Agent, ConfigError, tool
+from reinlog.policy.rules import Permissions, Rules
+from reinlog.policy.workspace import Workspace
+from reinlog.testing import call
+
+
+def decide(name, arguments, **permissions):
+    verdict = Rules(Permissions(**permissions), Workspace(".")).decide(name, name, arguments)
+    return verdict and verdict.decision
+
+
+PUSHES = (
+    """git push
+git  push origin main
+/usr/bin/git push
+"git" 'pu'sh
+ls && git push
+ls; git push &
+ls | git push
+(cd a; git push)
+echo $(git push)
+echo `git push`
+cat <(git push)
+for r in a b; do git push $r; done
+A=1 git push
+sudo -u www git push
+timeout 5 env A=1 git push
+echo push | xargs git
+find . -exec git push ;
+bash -c 'git push'
+sudo sh -lc "ls; git push"
+eval git push
+echo git push | sh
+g=git; $g push
+git $verb
+git pu*
+git {push,}
+git 2>&1 push
+ls | git >/dev/null push
+git push )""".splitlines()
+    + ["git pu\\\nsh", "ls\ngit push", "cat <<E\n`git push`\nE", "cat <<E\n$(git push)\nE"]
+)
+
+
+@pytest.mark.parametrize("command", PUSHES)
+def test_a_rule_that_forbids_sees_a_command_however_it_is_written(command):
+    assert decide("Bash", {"command": command}, deny=["Bash(git push *)"], allow=["Bash"]) == "deny"
+    assert decide("Bash", {"command": command}, ask=["Bash(git push:*)"], allow=["Bash(ls *)"]) == "ask"
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["git log $x", "git pushy", "echo git push", "grep 'git push' *.log", "find . -name git", "du -sh $HOME/* | sort"],
+)
+def test_it_leaves_other_commands_alone(command):
+    assert decide("Bash", {"command": command}, deny=["Bash(git push *)"]) is None
+
+
+@pytest.mark.parametrize(
+    ("command", "decision"),
+    [
+        ("git log", "allow"),
+        ("git log HEAD~3 --format='%h %s' 2>&1 | head -5", "allow"),
+        ("git logs", "ask"),
+        ("git log; rm x", "ask"),
+        ("git log\nrm x", "ask"),
+        ("git log $(rm x)", "ask"),
+        ("git log > x", "ask"),
+        ("PAGER=evil git log", "ask"),
+        ("./git log", "ask"),
+        ("git log --output=x", "ask"),
+    ],
+)
+def test_allow_skips_approval_only_for_literal_commands_that_it_covers(command, decision):
+    rules = {"ask": ["Bash", "Bash(* --output*)"], "allow": ["Bash(git log *)", "Bash(head *)"]}
+    assert decide("Bash", {"command": command}, **rules) == decision
+
+
+@pytest.mark.parametrize(
+    ("ask", "allow", "decision"),
+    [
+        ("Bash(git *)", "Bash(git log *)", "allow"),
+        ("Bash(git log *)", "Bash", "ask"),
+        ("Bash", "Bash", "ask"),
+        ("*", "Bash", "allow"),
+    ],
+)
+def test_allow_beats_ask_only_as_an_exception_to_it(ask, allow, decision):
+    assert decide("Bash", {"command": "git log"}, ask=[ask], allow=[allow]) == decision
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        "Read(secrets/**)",
+        "Read(./secrets)",
+        "Read(/secrets/*)",
+        "Read(*.pem)",
+        "Read(secrets/)",
+        "Read(/{}/secrets/**)",
+    ],
+)
+async def test_a_denied_path_is_kept_from_every_tool(rule, tmp_path):
+    Path("secrets").mkdir()
+    Path("secrets/key.pem").write_text("SECRET")
+    Path("link").symlink_to("secrets/key.pem")
+    Path("open.txt").write_text("PUBLIC")
+    reads = [
+        call("Read", file_path=path)
+        for path in ("secrets/key.pem", "x/../secrets//key.pem", "link", f"{tmp_path}/secrets/key.pem")
+    ]
+    others = [
+        call("Grep", pattern="."),
+        call("Bash", command="cat link secrets/* open.txt"),
+        call("Edit", file_path="link", old_string="S", new_string="T"),
+    ]
+    tools = ["Read", "Grep", "Bash", "Edit"]
+    result = await use_tools([reads + others], tools=tools, permissions={"deny": [rule.format(tmp_path)]})
+    assert [made.status for made in result.tool_calls] == ["denied"] * 4 + ["ok", "error", "denied"]
+    assert [("SECRET" in made.output, "PUBLIC" in made.output) for made in result.tool_calls[4:6]] == [
+        (False, True)
+    ] * 2
+
+
+def test_other_kinds_of_rule():
+    writes = {"ask": ["Write"], "allow": ["Edit(reports/**)"]}
+    assert [decide("Write", {"file_path": path}, **writes) for path in ("reports/a/b.md", "reports/../x")] == [
+        "allow",
+        "ask",
+    ]
+    assert decide("Http", {"url": "HTTPS://API.Shop.example./x"}, deny=["Http(domain:*.shop.example)"]) == "deny"
+    assert (
+        decide("Http", {"url": "https://a.example/x/../%61dmin/1"}, deny=["Http(https://a.example/admin*)"]) == "deny"
+    )
+    assert decide("Http", {"url": "https://a.example", "method": "POST"}, ask=["Http(method:POST)"]) == "ask"
+    assert [decide(name, {}, deny=["mcp__git"]) for name in ("mcp__git__push", "mcp__github__push")] == ["deny", None]
+
+
+@pytest.mark.parametrize(
+    ("permissions", "words"),
+    [
+        ({"deny": ["bash"]}, "Did you mean 'Bash'"),
+        ({"deny": ["Bash(rm *"]}, "cannot read"),
+        ({"deny": ["lookup(a*)"]}, r"lookup\(parameter:pattern\)"),
+        ({"deny": ["lookup(kye:a)"]}, "Did you mean 'key'"),
+        ({"denied": ["lookup"]}, "unknown field denied"),
+        ({"deny": "lookup"}, "permissions"),
+    ],
+)
+def test_a_rule_that_could_never_apply_is_refused(permissions, words):
+    with pytest.raises(ConfigError, match=words):
+        Agent(tools=[lookup], permissions=permissions)
+
+
+async def test_an_approval_is_for_one_call_and_a_later_deny_rule_still_wins(make_agent):
+    sent = []
+    send = tool(lambda to: sent.append(to), name="send")
+    agent = make_agent([use("send", to="a"), use("send", to="b")], "done", tools=[send], permissions={"ask": ["send"]})
+    await agent.approve("s", (await agent.run("go", session_id="s")).pending[0].call_id)
+    assert ((await agent.run(session_id="s")).pending[0].input, sent) == ({"to": "b"}, ["a"])
+    await agent.approve("s")
+    result = await make_agent(tools=[send], permissions={"deny": ["send"]}).run(session_id="s")
+    assert (result.tool_calls[1].status, sent) == ("denied", ["a"])
+
+
+async def test_reads_beside_a_waiting_one_run_and_several_can_wait(make_agent):
+    reads = [use("lookup", key=key) for key in ("secret1", "open", "secret2")]
+    agent = make_agent(reads, "done", tools=[lookup], permissions={"ask": ["lookup(key:secret*)"]})
+    first = await agent.run("go", session_id="s")
+    assert ([made.input["key"] for made in first.tool_calls], len(first.pending)) == (["open"], 2)
+    await agent.approve("s", first.pending[1].call_id)
+    assert (await agent.run(session_id="s")).pending == first.pending[:1]
+    await agent.deny("s")
+    assert [made.status for made in (await agent.run(session_id="s")).tool_calls] == ["denied", "ok", "ok"]
+
+
+def test_in_a_terminal_the_person_is_asked(cli, provider):
+    Path("a.toml").write_text('tools = ["Write"]\npermissions.ask = ["Write"]')
+    provider.script = [use("Write", file_path="yes", content="x"), use("Write", file_path="no", content="x"), "done"]
+    keyboard, terminal = pty.openpty()
+    os.write(keyboard, b"y\nnot that one\n")
+    with cli.start("run", "a.toml", "-p", "go", stdin=terminal, stderr=terminal) as process:
+        assert (process.stdout.read(), process.wait()) == ("done\n", 0)
+    assert b'Run Write {"file_path":"no"' in os.read(keyboard, 10_000)
+    os.close(keyboard)
+    os.close(terminal)
+    assert (Path("yes").exists(), Path("no").exists(), "not that one" in last_message(provider)) == (True, False, True)
