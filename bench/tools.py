@@ -11,7 +11,6 @@ from pathlib import Path
 from statistics import median
 
 from reinlog import Agent
-from reinlog.policy.shell import _parse
 from reinlog.testing import ScriptedModel, call
 
 PERMISSIONS = {
@@ -48,7 +47,6 @@ def time_decisions():
         tool, rules, times = agent._setup.toolbox.by_name[name], agent._setup.rules, []
         for number in range(2000):
             fresh = {key: f"{value}{number}" for key, value in given.items()}  # so that no cache can answer
-            _parse.cache_clear()
             started = time.perf_counter()
             tool.effect_of(fresh)
             arguments = tool.validate(fresh)
@@ -89,8 +87,10 @@ def write_logs(folder):
     rng = random.Random(0)
     paths = ["/", "/cart", "/api/orders", "/static/app.js", "/tìm-kiếm?q=áo", "/login"]
     lines = [
-        f"10.{rng.randrange(256)}.{rng.randrange(256)}.{rng.randrange(256)} - - [02/Jan/2027:{n % 24:02}:{n % 60:02}:07 +0700] "
-        f'"GET {rng.choice(paths)} HTTP/1.1" {rng.choices([200, 304, 404, 502], [85, 8, 5, 2])[0]} {rng.randrange(90000)} '
+        f"10.{rng.randrange(256)}.{rng.randrange(256)}.{rng.randrange(256)} - - "
+        f"[02/Jan/2027:{n % 24:02}:{n % 60:02}:07 +0700] "
+        f'"GET {rng.choice(paths)} HTTP/1.1" {rng.choices([200, 304, 404, 502], [85, 8, 5, 2])[0]} '
+        f"{rng.randrange(90000)} "
         f'"Mozilla/5.0 (X11; Linux x86_64)" req={rng.randbytes(8).hex()}\n'
         for n in range(100_000)
     ]
@@ -105,7 +105,7 @@ def write_logs(folder):
 def search(folder, arguments):
     """In a process of its own, for its peak memory."""
     model = ScriptedModel([call("Grep", **arguments), "done"] * 3)
-    agent = Agent(model, tools=["Grep"], workspace=folder, store=f"{folder}/.reinlog/")
+    agent = Agent(model, tools=["Grep"], workspace=folder, store=tempfile.mkdtemp(prefix=".reinlog", dir=folder))
     outputs = [agent.run_sync("go", session_id="s").tool_calls[0].output for _ in range(3)]
     took = median(event.duration_ms for event in asyncio.run(agent.history("s")) if event.type == "tool_finished")
     with open("/proc/self/status") as status:
@@ -129,7 +129,7 @@ def time_grep(folder):
             subprocess.check_output([sys.executable, __file__, folder, json.dumps(arguments)])
         )
         assert sorted(ours.splitlines()) == sorted(theirs.splitlines()) != [], title
-        print(f"| {title} | {took:,} | {median(times):,.0f} | {took / median(times):.1f} | {peak} |")
+        print(f"| {title} | {took:,.0f} | {median(times):,.0f} | {took / median(times):.1f} | {peak} |")
 
 
 if __name__ == "__main__":

@@ -201,7 +201,7 @@ def test_whatever_counts_as_simple_means_the_same_to_bash_and_when_rebuilt():
     scripts = {source: render(parse_simple(source), []) for source in sorted(sources)}
 
     def meanings(texts):
-        prelude = 'p() { printf "<%s>" "$@" >&3; echo >&3; }; while read -rd "" text; do eval "$text" </dev/null; echo @@@ >&3; done 3>&1'
+        prelude = 'p() { printf "<%s>" "$@" >&3; echo >&3; }; while IFS= read -rd "" text; do eval "$text" </dev/null; echo @@@ >&3; done 3>&1'
         done = subprocess.run(["bash", "-c", prelude], input="\0".join([*texts, ""]).encode(), capture_output=True)
         return [sorted(text.replace(b"\n", b"")) for text in done.stdout.split(b"@@@")]  # a pipeline's parts interleave
 

@@ -128,7 +128,7 @@ async def test_credentials_for_a_public_host_need_https():
 
 @pytest.mark.parametrize(
     ("method", "attempts", "status"),
-    [("GET", 3, "error"), ("PUT", 3, "unknown"), ("POST", 1, "unknown"), ("PATCH", 1, "unknown")],
+    [("GET", 4, "error"), ("PUT", 4, "unknown"), ("POST", 1, "unknown"), ("PATCH", 1, "unknown")],
 )
 async def test_only_idempotent_methods_are_retried(method, attempts, status, site, quick_retries):
     host = f"127.0.0.1:{site.port}"

@@ -5,6 +5,7 @@ options of versions yet to come.
 """
 
 import re
+from functools import cache
 from typing import NamedTuple
 
 
@@ -135,6 +136,7 @@ def read_command(argv: list[str]) -> Reading:
     return Reading(known.needs_host, files, values.get("-connect", [None])[-1])
 
 
+@cache
 def _options(listed: str) -> set[str]:
     letters, *names = listed.split(" ")
     return {*names, *(f"-{letter}" for letter in letters)}

@@ -24,8 +24,15 @@ class Router:
     def __init__(self, sandbox: Sandbox, entries: Sequence[str], hosts: Sequence[str], readable: Sequence[str]) -> None:
         self._sandbox, self._hosts, self._readable = sandbox, hosts, [os.path.normpath(path) for path in readable]
         self.commands = HostCommands(entries, hosts)
+        self._last: tuple[str, str | None, Route] | None = None
 
     def route(self, command: str, host: str | None) -> Route:
+        # One call asks several times. Without a sandbox the answer depends on the disk, so it is never kept.
+        if not (last := self._last) or last[:2] != (command, host) or not (host or self._sandbox.version):
+            self._last = last = command, host, self._route(command, host)
+        return last[2]
+
+    def _route(self, command: str, host: str | None) -> Route:
         sandbox = self._sandbox
         if host and not is_named_host(host, self._hosts):
             return Route("refused", f"{host!r} is not one of the named hosts: {', '.join(self._hosts[:20]) or 'none'}.")

@@ -2,8 +2,7 @@
 
 import os
 import re
-import shlex
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from enum import Enum
 from fnmatch import fnmatchcase
 from typing import Literal, NamedTuple
@@ -13,6 +12,8 @@ from msgspec import Struct
 from reinlog.errors import ConfigError
 from reinlog.events import Json
 from reinlog.policy.globs import compile_glob
+from reinlog.policy.shell import NotSimple, parse_simple
+from reinlog.policy.shell_guess import UNKNOWN, possible_commands, unwrapped
 from reinlog.policy.workspace import Workspace
 from reinlog.text import did_you_mean
 
@@ -59,6 +60,7 @@ class Rule:
             if not has_value or not self.pattern:
                 raise ConfigError(f"permissions: for this tool, write {self.tool}(parameter:pattern), not {text!r}.")
         self._wildcard = _wildcard(self.pattern)
+        self._start, self._without_arguments = self.pattern.partition("*")[0], self.pattern.removesuffix(" *")
         self.matches_path = self._path_matcher() if self.pattern and self.tool in _READERS + _WRITERS else None
 
     def _path_matcher(self) -> Callable[[str], bool]:
@@ -109,16 +111,15 @@ class Rule:
             return fnmatchcase((url.host or "").rstrip("."), self.pattern.removeprefix("domain:").lower())
         return any(self._wildcard.fullmatch(spelling) for spelling in (str(url), url.human_repr()))
 
-    def matches_command(self, words: list[str]) -> bool:
-        from reinlog.policy.shell import UNKNOWN
-
-        text = " ".join(words)
-        if not self.pattern or self._wildcard.fullmatch(text) or f"{text} *" == self.pattern:
+    def matches_command(self, text: str) -> bool:
+        start = self._start
+        if text.startswith(start) and self._wildcard.fullmatch(text):
             return True
+        if UNKNOWN not in text:
+            return text == self._without_arguments
         # An unknown word could be anything, so it matches if what comes before it could.
-        known, has_unknown, _ = text.partition(UNKNOWN)
-        start, has_wildcard, _ = self.pattern.partition("*")
-        return bool(has_unknown) and (start.startswith(known) or bool(has_wildcard and known.startswith(start)))
+        known = text.partition(UNKNOWN)[0]
+        return start.startswith(known) or (start != self.pattern and known.startswith(start))
 
     def is_exception_to(self, other: "Rule") -> bool:
         """Whether this rule covers only a part of what the other covers."""
@@ -190,26 +191,20 @@ def _weigh(deny: list[Rule], ask: list[Rule], allow: list[Rule]) -> Verdict | No
 
 
 def _decide_command(source: str, deny: list[Rule], ask: list[Rule], allow: list[Rule]) -> Verdict | None:
-    from reinlog.policy.shell import UNKNOWN, NotSimple, parse_simple, possible_commands
-
-    def matching(rules: list[Rule], commands: Iterable[list[str]]) -> list[Rule]:
+    def matching(rules: list[Rule], commands: list[str]) -> list[Rule]:
         return [rule for rule in rules if not rule.pattern or any(map(rule.matches_command, commands))]
 
-    possible = list(possible_commands(source)) if any(rule.pattern for rule in deny + ask) else []
+    # Each literal command with those that it may start; or, for any other text, whatever that may start.
+    try:
+        literal = [command.argv for _, pipeline in parse_simple(source) for command in pipeline]
+        parts = [(" ".join(argv), [" ".join(words) for words in unwrapped(argv)]) for argv in literal]
+    except NotSimple:
+        parts = [("", [" ".join(words) for words in possible_commands(source)])]
+    possible = [command for _, started in parts for command in started]
     if denying := matching(deny, possible):
-        certain = matching(denying, [words for words in possible if UNKNOWN not in words])
+        certain = matching(denying, [command for command in possible if UNKNOWN not in command])
         doubt = "" if certain else ", which may apply: write the command out in literal words"
         return Verdict("deny", f"deny rule {(certain or denying)[0].text}{doubt}")
-    asking = matching(ask, possible)
-    try:
-        literal = [command.argv for _, pipeline in parse_simple(source) for command in pipeline] if allow else []
-    except NotSimple:
-        literal = []
     # Approval is skipped only if each command that needs it is allowed, in literal words.
-    verdicts = [
-        _weigh([], matching(asking, list(possible_commands(shlex.join(argv)))), matching(allow, [argv]))
-        for argv in literal
-    ] or [_weigh([], asking, [])]
-    return min(
-        filter(None, verdicts), key=lambda verdict: (verdict.decision != "ask", verdict.is_blanket), default=None
-    )
+    verdicts = [_weigh([], matching(ask, started), matching(allow, [own] if own else [])) for own, started in parts]
+    return min(filter(None, verdicts), key=lambda v: (v.decision != "ask", v.is_blanket), default=None)

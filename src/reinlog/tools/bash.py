@@ -116,6 +116,8 @@ class Bash(Tool[..., object]):
         description: str = "",
     ) -> str:
         route, seconds = self._router.route(command, host), min(max(timeout / 1000, 1), _LONGEST_SECONDS)
+        if route.where == "refused":  # the disk has changed since the call was admitted
+            raise ToolError(route.reason)
         job = await self._job(command, host, route, seconds, context.scratch)
         context.output.clear()
         try:

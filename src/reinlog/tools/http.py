@@ -40,7 +40,7 @@ class Http(Tool[..., object]):
         description = (
             f"Make an HTTP request. Credentials are added for you, and HTML comes back as text. Hosts: {listed}."
         )
-        super().__init__(self._run, name="Http", description=description, timeout=_SECONDS)
+        super().__init__(self._run, name="Http", description=description, timeout=_SECONDS, retries=1)
         headers = [pair for host in self._hosts for pair in host.settings.headers.items()]
         self.secrets = [value.rpartition(" ")[2] for name, value in headers if name.lower() not in _HARMLESS_HEADERS]
 
@@ -120,7 +120,7 @@ async def _show(response: aiohttp.ClientResponse, content: bytes, *, everything:
     lines = [f"HTTP {response.status} {response.reason or ''} from {response.url}"]
     for name, value in response.headers.items():
         if name.lower() in _SHOWN_HEADERS or (everything and not CREDENTIAL_NAME.search(name)):
-            lines.append(f"{name}: {value}")
+            lines.append(f"{name.lower()}: {value}")
     if is_cut := len(content) > MAX_BODY_BYTES:
         lines.append(f"[Only the first {MAX_BODY_BYTES >> 20} MB were read.]")
     head, kind = "\n".join(lines), response.content_type

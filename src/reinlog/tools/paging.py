@@ -26,9 +26,9 @@ async def read_result(
 
 
 def _search(text: str, pattern: str, offset: int, room: int) -> str:
-    from reinlog.tools.patterns import compile_regex
+    from reinlog.tools.patterns import LinePattern
 
-    regex = compile_regex(pattern, ignore_case=True)
+    regex = LinePattern(pattern, ignore_case=True)
     data = text[offset:].encode()
     found: list[str] = []
     counted = position = 0

@@ -8,7 +8,7 @@ from pydantic import Field
 from reinlog.tools.attachments import MAX_FILE_BYTES, Attachment
 from reinlog.tools.context import AnyContext
 from reinlog.tools.definition import tool
-from reinlog.tools.lines import decode, line_runs
+from reinlog.tools.lines import count_lines, decode, line_runs
 
 _MEDIA_SUFFIXES = (".png", ".jpg", ".jpeg", ".gif", ".webp", ".bmp", ".tif", ".tiff", ".pdf")
 
@@ -28,7 +28,7 @@ def read(
         with context.workspace.open(file_path) as file:
             return Attachment(file.read(MAX_FILE_BYTES + 1), file_path)
     if offset < 0:
-        offset += _count_lines(context, file_path) + 1
+        offset += _length(context, file_path) + 1
     shown: list[str] = []
     room = context.result_limit - 100
     for number, line in _lines_from(context, file_path, max(offset, 1)):
@@ -38,17 +38,17 @@ def read(
             shown.append(f"[More lines follow. Continue with offset={number}.]")
             break
         shown.append(text)
-    return "\n".join(shown) or f"({file_path} has {_count_lines(context, file_path)} lines)"
+    return "\n".join(shown) or f"({file_path} has {_length(context, file_path)} lines)"
 
 
-def _count_lines(context: AnyContext, path: str) -> int:
-    return sum(run.count(b"\n") for run in line_runs(context, path))
+def _length(context: AnyContext, path: str) -> int:
+    return sum(count_lines(run) for run in line_runs(context, path))
 
 
-def _lines_from(context: AnyContext, path: str, first: int) -> Iterator[tuple[int, bytes]]:
+def _lines_from(context: AnyContext, path: str, first: int) -> Iterator[tuple[int, bytearray]]:
     number = 1
     for run in line_runs(context, path):
-        lines = run.count(b"\n")
+        lines = count_lines(run)
         if number + lines > first:
             skip = max(first - number, 0)
             yield from enumerate(run.split(b"\n")[skip:-1], number + skip)

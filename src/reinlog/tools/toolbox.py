@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 # Imported on demand, so that an agent pays only for the tools that it has. A class is built from the settings.
 BUILT_IN = {
     "Read": "read:read",
-    "Glob": "search:glob",
-    "Grep": "search:grep",
+    "Glob": "glob:glob",
+    "Grep": "grep:grep",
     "Write": "write:write",
     "Edit": "write:edit",
     "Bash": "bash:Bash",

@@ -82,6 +82,9 @@ class Postgres:
                 if problem := self._begin(connection):
                     raise ToolError(f"Refused: {problem}")
                 yield from _stream(connection, query, parameters)
+                # Before version 16, a query can get round the check on this setting by resetting it.
+                if connection.execute("SHOW transaction_read_only").fetchone() != ("on",):
+                    raise ToolError("The query switched to read-write, and was rolled back.")
             finally:
                 with suppress(psycopg.Error):
                     # Never committed, and a lock that the query took for its session does not outlive it.
@@ -98,9 +101,7 @@ class Postgres:
         with self._opening:
             if self._pool is None:
                 # Directly first: a pool that cannot connect does not say why.
-                with psycopg.connect(self._url, **self._options) as first:
-                    if first.info.server_version < 160000:
-                        self._pin_read_only()
+                psycopg.connect(self._url, **self._options).close()
                 self._pool = ConnectionPool(
                     self._url,
                     kwargs=self._options,
@@ -111,14 +112,6 @@ class Postgres:
                 )
                 weakref.finalize(self, self._pool.close)
             return self._pool
-
-    def _pin_read_only(self) -> None:
-        """Before version 16, a query can reset transaction_read_only to the session's starting value."""
-        own = conninfo_to_dict(self._url).get("options", "")
-        pinned = self._options | {"options": f"{own} -c transaction_read_only=on".strip()}
-        with suppress(psycopg.OperationalError):  # PgBouncer takes no options; the rollback still holds
-            psycopg.connect(self._url, **pinned).close()
-            self._options = pinned
 
     def _borrow(self, pool: "ConnectionPool[Connection]") -> Connection:
         try:
