@@ -27,6 +27,7 @@ lint: .venv/with-dev
 bench: .venv/with-dev
 	$(BIN)/python bench/bill.py
 	$(BIN)/python bench/tools.py
+	$(BIN)/python bench/insight.py
 	$(BIN)/python bench/run.py
 
 $(BIN)/pip:

@@ -44,7 +44,7 @@ def time_decisions():
         ScriptedModel([]), tools=["Bash", "Read"], permissions=PERMISSIONS, host_commands=["preset:diagnostics"]
     )
     for title, (name, given) in DECISIONS.items():
-        tool, rules, times = agent._setup.toolbox.by_name[name], agent._setup.rules, []
+        tool, rules, times = agent.setup.toolbox.by_name[name], agent.setup.rules, []
         for number in range(2000):
             fresh = {key: f"{value}{number}" for key, value in given.items()}  # so that no cache can answer
             started = time.perf_counter()

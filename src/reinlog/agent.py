@@ -2,19 +2,19 @@
 
 import asyncio
 import contextvars
-import json
 import os
 import time
 from collections.abc import AsyncGenerator, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
-from typing import Any, Self, TypedDict, Unpack
+from typing import Any, Self, TypedDict, TypeVar, Unpack
 
 from reinlog.errors import ConfigError
-from reinlog.events import JournalEvent, Json, LiveEvent, UserMessage
+from reinlog.events import JournalEvent, LiveEvent, UserMessage
 from reinlog.journal import open_store
 from reinlog.loop import inbox
+from reinlog.loop.fork import fork_session
 from reinlog.loop.run import run_session
 from reinlog.loop.session import Listener
 from reinlog.loop.setup import Setup, refuse_unbounded
@@ -22,6 +22,7 @@ from reinlog.result import Result
 from reinlog.settings import Settings, convert_setting
 from reinlog.tools.attachments import Attachable, Prepared, is_url, prepare
 
+T = TypeVar("T")
 MAX_PROMPT_CHARACTERS = 10_000_000
 _ADJUSTABLE = ("max_budget_usd", "max_session_usd", "max_turns", "max_tokens")
 
@@ -42,12 +43,12 @@ class Agent(Settings):
 
     def __post_init__(self) -> None:
         self._store = open_store(self.store)
-        self._setup = Setup(self, self._store.file)
+        self.setup = Setup(self, self._store.file)  # for reinlog's own layers above this one
 
     def __setattr__(self, name: str, value: object) -> None:
-        if "_setup" in vars(self) and name in self.__dataclass_fields__ and name not in _ADJUSTABLE:
+        if "setup" in vars(self) and name in self.__dataclass_fields__ and name not in _ADJUSTABLE:
             raise ConfigError(f"{name} is fixed once an agent is made. Use dataclasses.replace(agent, {name}=...).")
-        if "_setup" in vars(self) and name in ("max_turns", "max_tokens"):
+        if "setup" in vars(self) and name in ("max_turns", "max_tokens"):
             convert_setting(name, value, self.__dataclass_fields__[name].type)
         super().__setattr__(name, value)
 
@@ -64,7 +65,7 @@ class Agent(Settings):
 
     def run_sync(self, prompt: str | None = None, **options: Unpack[RunOptions]) -> Result:
         """`run` for code that is not async. It also works where a loop is already running, as in a notebook."""
-        return _run_blocking(self.run(prompt, **options))
+        return run_blocking(self.run(prompt, **options))
 
     async def stream(
         self, prompt: str | None = None, **options: Unpack[RunOptions]
@@ -87,7 +88,7 @@ class Agent(Settings):
 
     async def deny(self, session_id: str, call_id: str | None = None, reason: str = "") -> None:
         """Refuse a waiting call. The model is told the reason."""
-        await inbox.decide(self._store, session_id, call_id, approved=False, reason=self._setup.redact(reason))
+        await inbox.decide(self._store, session_id, call_id, approved=False, reason=self.setup.redact(reason))
 
     async def cancel(self, session_id: str) -> None:
         """Interrupt the session's run, in whichever process it is."""
@@ -96,26 +97,31 @@ class Agent(Settings):
     async def send(self, session_id: str, message: str) -> None:
         """Give the session's run a message between two steps. If there is no run, the next one gets it."""
         _check_prompt(message)
-        await self._store.post(session_id, UserMessage(self._setup.redact(message), mid_run=True))
+        await self._store.post(session_id, UserMessage(self.setup.redact(message), mid_run=True))
 
     async def history(self, session_id: str) -> list[JournalEvent]:
         """The session's journal."""
         return await self._store.events(session_id)
 
+    async def fork(self, session_id: str, at: int, new_id: str | None = None) -> str:
+        """Copy a session up to and including step `at`, and return the copy's id. Run that to go on from there."""
+        await fork_session(self._store, session_id, at, new_id := check_id("new_id", new_id) or new_session_id())
+        return new_id
+
+    async def delete(self, session_id: str) -> None:
+        """Remove a session, with the content that only it used."""
+        await self._store.delete(session_id)
+
     async def prepare(self) -> None:
         """Check the key and databases, load a local model and start MCP servers. Every run does this first."""
-        await self._setup.prepare()
-
-    def set_origin(self, origin: Json) -> None:
-        """Record with each run how this agent was built, for a program that has to build it again."""
-        self._setup.origin = json.loads(self._setup.redact(json.dumps(origin, ensure_ascii=False)))
+        await self.setup.prepare()
 
     def protect(self, *paths: str | os.PathLike[str]) -> None:
         """Keep tools from changing these files or folders, even in a writable workspace."""
-        self._setup.workspace.protected += map(os.path.realpath, paths)
+        self.setup.workspace.protected += map(os.path.realpath, paths)
 
     async def aclose(self) -> None:
-        await self._setup.close()
+        await self.setup.close()
         await self._store.close()
 
     async def __aenter__(self) -> Self:
@@ -134,25 +140,24 @@ class Agent(Settings):
         deps: Any = None,
         attachments: Sequence[Attachable] = (),
     ) -> Result:
-        setup, asked_ns = self._setup, time.time_ns()
+        setup, asked_ns = self.setup, time.time_ns()
         setup.caps = setup.check_caps()
-        for name, value in (("session_id", session_id), ("user", user)):
-            if value is not None and not (isinstance(value, str) and 0 < len(value) <= 256 and value.isprintable()):
-                raise ConfigError(f"{name} must be 1 to 256 printable characters, not {value!r:.80}.")
+        check_id("session_id", session_id)
+        check_id("user", user)
         if prompt is None and session_id is None and not attachments:
             raise ConfigError("Give a prompt, or the session_id of a run to finish.")
         message = await self._read_message(prompt, attachments) if prompt is not None or attachments else None
         await self.prepare()
-        return await run_session(
-            setup,
-            self._store,
-            session_id or new_session_id(),
-            message,
-            user=user,
-            deps=deps,
-            listener=listener,
-            asked_ns=asked_ns,
+        session_id = session_id or new_session_id()
+        watching = (
+            setup.tracing.watch(session_id, self.name, setup.definition, listener)
+            if setup.tracing
+            else nullcontext(listener)
         )
+        with watching as listener:
+            return await run_session(
+                setup, self._store, session_id, message, user=user, deps=deps, listener=listener, asked_ns=asked_ns
+            )
 
     async def _read_message(self, prompt: str | None, attachments: Sequence[Attachable]) -> list[Prepared]:
         if isinstance(attachments, (str, bytes, os.PathLike)):
@@ -160,10 +165,10 @@ class Agent(Settings):
         parts: list[Prepared] = []
         for source in attachments or ():
             if is_url(source):
-                refuse_unbounded(self._setup.caps, "An attachment by URL")
+                refuse_unbounded(self.setup.caps, "An attachment by URL")
             parts += await asyncio.to_thread(prepare, source)
-        if not self._setup.model.sees_media and not all(isinstance(part, str) for part in parts):
-            raise ConfigError(f"{self._setup.model.id} reads only text, so it cannot take an image or a PDF.")
+        if not self.setup.model.sees_media and not all(isinstance(part, str) for part in parts):
+            raise ConfigError(f"{self.setup.model.id} reads only text, so it cannot take an image or a PDF.")
         if prompt or not parts:
             parts.append(_check_prompt(prompt))
         return parts
@@ -171,6 +176,12 @@ class Agent(Settings):
 
 def new_session_id() -> str:
     return os.urandom(8).hex()
+
+
+def check_id(name: str, value: str | None) -> str | None:
+    if value is not None and not (isinstance(value, str) and 0 < len(value) <= 256 and value.isprintable()):
+        raise ConfigError(f"{name} must be 1 to 256 printable characters, not {value!r:.80}.")
+    return value
 
 
 def _check_prompt(prompt: object) -> str:
@@ -181,7 +192,7 @@ def _check_prompt(prompt: object) -> str:
     return prompt
 
 
-def _run_blocking(work: Coroutine[Any, Any, Result]) -> Result:
+def run_blocking(work: Coroutine[Any, Any, T]) -> T:
     try:
         asyncio.get_running_loop()
     except RuntimeError:
@@ -191,11 +202,11 @@ def _run_blocking(work: Coroutine[Any, Any, Result]) -> Result:
     return asyncio.run(work)
 
 
-def _run_in_thread(work: Coroutine[Any, Any, Result]) -> Result:
+def _run_in_thread(work: Coroutine[Any, Any, T]) -> T:
     loop = asyncio.new_event_loop()
     task = loop.create_task(work, context=contextvars.copy_context())
 
-    def run() -> Result:
+    def run() -> T:
         with asyncio.Runner(loop_factory=lambda: loop) as runner:
             return runner.run(asyncio.wait_for(task, None))
 

@@ -57,13 +57,17 @@ def load_agent(path: str | os.PathLike[str], **overrides: Any) -> Agent:
         raise ConfigError(f"{path}: {error}") from error.__cause__
 
 
-def _read(path: Path) -> Json:
+def read_table(path: Path) -> Json:
     import tomllib
 
     try:
-        settings = tomllib.loads(_read_text(path))
+        return tomllib.loads(_read_text(path))
     except tomllib.TOMLDecodeError as error:
         raise ConfigError(f"this is not valid TOML: {error}.") from None
+
+
+def _read(path: Path) -> Json:
+    settings = read_table(path)
     if "mcpServers" in settings:  # as other programs spell it
         settings["mcp_servers"] = settings.pop("mcpServers")
     for key in settings:

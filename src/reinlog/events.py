@@ -104,15 +104,26 @@ class SessionStarted(Event, tag="session_started"):
     agent: str | None = None
 
 
+class Forked(Event, tag="forked"):
+    """What came before was copied from another session, and paid for there."""
+
+    source: str
+    step: int
+    nonce: str
+
+
 class RunStarted(Event, tag="run_started"):
     max_budget_usd: Decimal | None = None
+    max_session_usd: Decimal | None = None
+    max_turns: int | None = None
+    window: int | None = None
     origin: Json | None = None  # how the command line built the agent, so that it can do so again
 
 
 class GenerationStarted(Event, tag="generation_started"):
     """The model's context is rebuilt from here. Fields that are left out keep their earlier value."""
 
-    reason: Literal["start", "definition", "compaction", "overflow", "signature", "refused"]
+    reason: Literal["start", "definition", "compaction", "overflow", "signature", "refused", "history"]
     definition: Definition | None = None
     clear_before: int = 0  # tool results before this event become references
     summary: str | None = None  # stands for everything before `keep_from`, except the current prompt
@@ -120,6 +131,8 @@ class GenerationStarted(Event, tag="generation_started"):
     withheld_media: tuple[int, ...] = ()  # events whose images and documents were refused
     withheld: tuple[int, ...] = ()  # events whose content was refused
     restored: tuple[int, ...] = ()  # events that were withheld on a guess which proved wrong
+    imported: tuple[str, ...] = ()  # stored messages that a proxy's client sent and the journal did not have
+    change: str = ""  # how that client changed its history
     window: int = 0  # the context size that an overflow revealed
 
 
@@ -147,6 +160,7 @@ class ModelRequested(Event, tag="model_requested"):
     prompt_bound: int
     reserved_usd: Decimal | None = None  # None when the price is unknown
     purpose: Purpose = "turn"
+    counted: tuple[int, int] | None = None  # the bound by bytes, and what the provider counted instead
 
 
 class ModelReplied(Event, tag="model_replied"):
@@ -241,6 +255,7 @@ class RunEnded(Event, tag="run_ended"):
 Mail = UserMessage | ApprovalDecided | CancelRequested
 JournalEvent = (
     SessionStarted
+    | Forked
     | RunStarted
     | GenerationStarted
     | Notice

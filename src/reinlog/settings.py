@@ -1,10 +1,11 @@
 """An agent's settings: the keyword arguments of `Agent` and the keys of an agent file."""
 
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from decimal import Decimal
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
@@ -75,6 +76,8 @@ class Settings:
     temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
 
     store: str | os.PathLike[str] | None = field(default=None, repr=False)
+    session_ttl: str | Annotated[float, Meta(gt=0, le=1e10)] | None = None
+    tracing: bool | Literal["content"] = False
     retry_timeout: Seconds = 90
     idle_timeout: Annotated[float, Meta(gt=0, le=1e9)] = 120
     busy_timeout: Seconds = 120
@@ -104,6 +107,15 @@ def read_prices(settings: Settings) -> dict[str, OwnPrice]:
         plain = {key: float(value) if isinstance(value, Decimal) else value for key, value in price.items()}
         prices[model] = convert_setting(f"prices[{model!r}]", plain, OwnPrice)
     return prices
+
+
+def duration_ms(name: str, value: str | float) -> int:
+    """From seconds, or from text such as "7d"."""
+    if not isinstance(value, str):
+        return round(value * 1000)
+    if not (found := re.fullmatch(r"(\d{1,8}(?:\.\d+)?) ?([smhdw])", value.strip())):
+        raise ConfigError(f"{name} must be a number with s, m, h, d or w, such as 7d, not {value!r}.")
+    return round(float(found[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}[found[2]] * 1000)
 
 
 def convert_setting(name: str, value: Any, expected: Any) -> Any:

@@ -1,18 +1,22 @@
-"""A model that follows a script, for testing agents without a key or a network."""
+"""Testing agents without a key or a network: a model that follows a script, and replays of real sessions."""
 
 from collections.abc import Callable, Iterable
+from os import PathLike
 from typing import Any
 
+from reinlog.agent import Agent, run_blocking
 from reinlog.budget.bounds import BYTES_PER_TOKEN
 from reinlog.budget.prices import FREE, Tariff, find_tariff
 from reinlog.errors import ConfigError
 from reinlog.events import Json, Usage, encode
+from reinlog.insight.export import from_file
+from reinlog.insight.replay import replay
 from reinlog.models.anthropic import AnthropicWire
 from reinlog.models.base import Attempt, Model, Reply, Sampling
 from reinlog.models.faults import ModelFault
 from reinlog.models.frames import loads
 
-__all__ = ["ScriptedModel", "call"]
+__all__ = ["ScriptedModel", "assert_replays", "call"]
 
 Turn = str | Json | list[str | Json]
 
@@ -56,3 +60,19 @@ class ScriptedModel(Model):
         stop_reason = "tool_use" if any(block["type"] == "tool_use" for block in content) else "end_turn"
         prompt = min(len(body) // BYTES_PER_TOKEN, attempt.request.size.bound)
         return Reply(content, stop_reason, Usage(prompt, min(attempt.max_tokens, len(written) // BYTES_PER_TOKEN + 1)))
+
+
+def assert_replays(
+    path: str | PathLike[str], agent: Agent, *, run_tools: bool = False, ignore_prompt: bool = False, deps: Any = None
+) -> None:
+    """Fail, with a diff, unless the agent does just what a session from `reinlog export` did.
+
+    Args:
+        run_tools: Run the tools for real, with `deps`, and compare their results too.
+        ignore_prompt: Go on when the model, system prompt or tool descriptions differ.
+    """
+    __tracebackhide__ = True
+    if difference := run_blocking(
+        replay(from_file(path), agent, run_tools=run_tools, ignore_prompt=ignore_prompt, deps=deps)
+    ):
+        raise AssertionError(str(difference))

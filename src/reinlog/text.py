@@ -25,6 +25,11 @@ def head_and_tail(text: str, limit: int, note: str = "") -> str:
     return text[:head] + gap + text[len(text) - limit + head :]
 
 
+def one_line(text: str, width: int) -> str:
+    flat = " ".join(text[: width * 4].split())
+    return flat if len(flat) <= width else flat[: width - 1] + "…"
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     by_lower_case = {choice.lower(): choice for choice in choices}
     close = get_close_matches(word.lower(), by_lower_case, n=1)

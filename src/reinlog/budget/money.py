@@ -21,3 +21,8 @@ def format_dollars(dollars: Dollars | None) -> str:
     if dollars is None:
         return "cost unknown"
     return f"${dollars:,.2f}" if dollars >= 1 or not dollars else f"${dollars:.4f}"
+
+
+def to_float(pico: int) -> float:
+    """For reports, where nothing is added up any more."""
+    return pico / 1e12

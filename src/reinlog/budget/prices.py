@@ -1,5 +1,6 @@
 """What a model's tokens cost: the user's own prices, else those bundled with genai-prices."""
 
+import time
 from bisect import bisect_left
 from collections.abc import Mapping
 from datetime import UTC, datetime
@@ -43,8 +44,12 @@ class Price(NamedTuple):
     tiers: tuple[Rates, ...]
     thresholds: tuple[int, ...] = ()
 
-    def cost(self, usage: Usage) -> int:
-        rates = self.tiers[bisect_left(self.thresholds, usage.prompt)]
+    def rates(self, prompt: int) -> Rates:
+        return self.tiers[bisect_left(self.thresholds, prompt)]
+
+    def cost(self, usage: Usage, prompt: int | None = None) -> int:
+        """For the sum of several requests, give the prompt size that they have in common."""
+        rates = self.rates(usage.prompt if prompt is None else prompt)
         return (
             usage.input * rates.input
             + usage.output * rates.output
@@ -79,9 +84,12 @@ class Tariff:
         self.own = own  # the user's figures, which outrank a gateway's
 
     def now(self) -> Price | None:
+        return self.at(time.time())
+
+    def at(self, unix_seconds: float) -> Price | None:
         if self._source is None or isinstance(self._source, Price):
             return self._source
-        listed = self._source.get_prices(datetime.now(UTC))
+        listed = self._source.get_prices(datetime.fromtimestamp(unix_seconds, UTC))
         if id(listed) not in self._converted:
             self._converted[id(listed)] = _from_listing(listed)
         return self._converted[id(listed)]

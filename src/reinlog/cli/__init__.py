@@ -2,10 +2,11 @@
 
 import os
 import sys
+from collections.abc import Callable
 
 from cyclopts import App, CycloptsError, Parameter
 
-from reinlog.cli import run, sessions
+from reinlog.cli import analyze, cost, proxy, recordings, run, sessions
 from reinlog.cli.terminal import Exit, printable
 from reinlog.errors import ReinlogError
 from reinlog.text import well_formed
@@ -24,7 +25,10 @@ app = App(
     default_parameter=Parameter(negative=(), show_default=False),
     result_action="return_value",
 )
-for _command in (run.run, run.chat, sessions.sessions, sessions.show, sessions.approve, sessions.deny, sessions.cancel):
+_COMMANDS: list[Callable[..., object]] = [run.run, run.chat, sessions.sessions, sessions.show]
+_COMMANDS += [sessions.approve, sessions.deny, sessions.cancel, analyze.analyze, cost.cost]
+_COMMANDS += [recordings.replay, recordings.fork, recordings.export, sessions.prune, proxy.proxy]
+for _command in _COMMANDS:
     app.command(_command, sort_key=len(list(app)))
 
 

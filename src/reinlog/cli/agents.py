@@ -1,5 +1,6 @@
 """Building the agent that a command line describes."""
 
+import json
 import os
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -10,7 +11,7 @@ from cyclopts import Parameter
 from reinlog.agent import Agent
 from reinlog.agent_file import load_agent
 from reinlog.errors import ConfigError
-from reinlog.events import Json, RunStarted
+from reinlog.events import JournalEvent, Json, RunStarted
 from reinlog.journal import open_store
 from reinlog.models.base import Effort
 
@@ -53,30 +54,39 @@ class AgentFlags:
 
 
 async def build_agent(file: Path | None, flags: AgentFlags, resume: str | None) -> tuple[Agent, str | None]:
-    """The agent, and the user of the session to resume. A resume keeps the file and flags that the session had."""
-    settings, user = flags.as_settings(), None
-    if resume:
-        location = flags.store or (load_agent(file, **settings).store if file else None)
-        store = open_store(location)
-        try:
-            user = (await store.session(resume)).user
-            runs = [event for event in await store.events(resume) if isinstance(event, RunStarted)]
-        finally:
-            await store.close()
-        origin = runs[-1].origin if runs else None
-        if origin is None and file is None and flags.model is None:
-            raise ConfigError(f"Session {resume!r} was run by a program. Resume it there, or name an agent file.")
-        if origin:
-            file = file or (origin["file"] and Path(origin["file"]))
-            settings = origin["flags"] | settings
-            if origin["hidden_url"] and "base_url" not in settings:
-                raise ConfigError("This session's --base-url held credentials, so it was not saved. Give it again.")
-        settings["store"] = location
+    """The agent, and the user of the session to resume."""
+    settings = flags.as_settings()
+    if not resume:
+        return rebuild_agent(file, settings, []), None
+    settings["store"] = flags.store or (load_agent(file, **settings).store if file else None)
+    store = open_store(settings["store"])
+    try:
+        return rebuild_agent(file, settings, await store.events(resume)), (await store.session(resume)).user
+    finally:
+        await store.close()
+
+
+def rebuild_agent(file: Path | None, settings: Json, events: list[JournalEvent]) -> Agent:
+    """With the agent file and flags of the session's last run, where no others are given."""
+    origin = next((event.origin for event in reversed(events) if isinstance(event, RunStarted)), None)
+    if events and origin is None and file is None and "model" not in settings:
+        raise ConfigError("This session was not run from the command line. Name its agent file.")
+    if origin:
+        file = file or (origin["file"] and Path(origin["file"]))
+        settings = origin["flags"] | settings
+        if origin["hidden_url"] and "base_url" not in settings and "api_key" not in settings:
+            raise ConfigError("This session's --base-url held credentials, so it was not saved. Give it again.")
     agent = load_agent(file, **settings) if file else Agent(**settings)
     hidden_url = any(mark in settings.get("base_url", "") for mark in "@?")
     saved = {key: value for key, value in settings.items() if key != "store" and not (key == "base_url" and hidden_url)}
     # A resume from another folder must still see the same files.
     if os.fspath(agent.workspace) == ".":
         saved["workspace"] = os.getcwd()
-    agent.set_origin({"file": file and str(file.resolve()), "flags": saved, "hidden_url": hidden_url})
-    return agent, user
+    agent.setup.origin = json.loads(
+        agent.setup.redact(
+            json.dumps(
+                {"file": file and str(file.resolve()), "flags": saved, "hidden_url": hidden_url}, ensure_ascii=False
+            )
+        )
+    )
+    return agent

@@ -7,8 +7,9 @@ from decimal import Decimal
 
 from reinlog import events as ev
 from reinlog.budget.money import format_dollars
-from reinlog.cli.terminal import as_json, command_line, describe_call, one_line, say
+from reinlog.cli.terminal import as_json, command_line, describe_call, say
 from reinlog.result import Result
+from reinlog.text import one_line
 
 _GENERATIONS = {
     "definition": "the agent has changed; rebuilding the context",

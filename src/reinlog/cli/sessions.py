@@ -1,6 +1,7 @@
 """The commands that read a session or post to its inbox."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 from datetime import datetime
 from typing import Annotated, TypeVar
@@ -9,11 +10,14 @@ from cyclopts import Parameter, validators
 
 from reinlog.budget.money import format_dollars
 from reinlog.cli.audit import decisions, print_audit
-from reinlog.cli.terminal import command_line, one_line, print_json, say
+from reinlog.cli.tables import print_table
+from reinlog.cli.terminal import command_line, print_json, say
 from reinlog.cli.transcript import print_transcript
-from reinlog.errors import SessionError
+from reinlog.errors import ConfigError, SessionError
 from reinlog.journal import Store, open_store
 from reinlog.loop import inbox
+from reinlog.settings import duration_ms
+from reinlog.text import one_line
 
 T = TypeVar("T")
 StoreFlag = Annotated[str | None, Parameter(help="Where sessions are kept; else REINLOG_STORE; else ./.reinlog/.")]
@@ -52,10 +56,7 @@ def sessions(
         updated = f"{datetime.fromtimestamp(info.updated_at / 1000):%Y-%m-%d %H:%M}"
         facts = (info.agent or "-", info.status, str(info.turns), format_dollars(info.cost_usd))
         rows.append((info.session_id, updated, *facts, one_line(info.title, 40)))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    say(lines[0], "bold")
-    return say("\n".join(lines[1:]))
+    return print_table(rows, (0, 1, 2, 3, 6))
 
 
 def show(
@@ -120,3 +121,21 @@ def cancel(session_id: str, /, *, store: StoreFlag = None) -> None:
 
     with_store(store, work)
     say(f"Asked session {session_id} to stop.")
+
+
+def prune(session_id: str | None = None, /, *, older_than: str | None = None, store: StoreFlag = None) -> None:
+    """Delete one session, or all that have not been used for a while, with the content that only they used.
+
+    Args:
+        session_id: The one session to delete.
+        older_than: An age, such as 7d or 12h. Sessions that are running or wait for a person are kept.
+    """
+    if (session_id is None) == (older_than is None):
+        raise ConfigError("Give a session, or --older-than.")
+    if session_id:
+        with_store(store, lambda opened: opened.delete(session_id))
+        say(f"Deleted session {session_id}.")
+    else:
+        before = int(time.time() * 1000) - duration_ms("--older-than", older_than or "")
+        count = with_store(store, lambda opened: opened.prune(before))
+        say(f"Deleted {count:,} session{'s' * (count != 1)}.")

@@ -10,6 +10,7 @@ from typing import Any, TextIO
 import msgspec
 
 from reinlog.events import Call, encode
+from reinlog.text import one_line
 
 # Escape sequences in a model's or a tool's text must not drive the terminal.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -29,11 +30,6 @@ class Exit(IntEnum):
 
 def printable(text: str) -> str:
     return _CONTROL.sub("\ufffd", text.replace("\r", ""))
-
-
-def one_line(text: str, width: int) -> str:
-    flat = " ".join(text[: width * 4].split())
-    return flat if len(flat) <= width else flat[: width - 1] + "…"
 
 
 def describe_call(call: Call, width: int = 100) -> str:

@@ -6,9 +6,10 @@ from textwrap import indent
 
 from reinlog import events as ev
 from reinlog.budget.money import format_dollars, to_dollars
-from reinlog.cli.terminal import as_json, describe_call, one_line, say
+from reinlog.cli.terminal import as_json, describe_call, say
 from reinlog.journal import Store
 from reinlog.loop.state import State
+from reinlog.text import one_line
 
 _WIDTH = 160
 
@@ -31,7 +32,7 @@ async def print_transcript(store: Store, session_id: str, events: list[ev.Journa
     say(f"\n{info.status} · {spend.turns} model calls · {format_dollars(spend.cost_usd)}{lost}", "bold")
 
 
-def _lines(event: ev.JournalEvent, state: State, full: bool) -> Iterator[tuple[str, str]]:
+def _lines(event: ev.JournalEvent, state: State, full: bool) -> Iterator[tuple[str, str]]:  # noqa: C901 - a flat list
     def block(text: str) -> str:
         return indent(text if full else one_line(text, _WIDTH), "    ")
 
@@ -39,10 +40,12 @@ def _lines(event: ev.JournalEvent, state: State, full: bool) -> Iterator[tuple[s
         case ev.UserMessage():
             attached = "".join(f" [{media.name}]" for media in event.media)
             yield f"\n> {event.text if full else one_line(event.text, 2000)}{attached}", "bold"
+        case ev.Forked():
+            yield f"[forked from {event.source} at step {event.step}]", "bold"
         case ev.GenerationStarted():
             yield f"[context: {event.reason}{', ' + event.definition.model if event.definition else ''}]", "dim"
         case ev.ModelReplied():
-            yield _step_header(event, state.ledger.session.turns), "dim"
+            yield _step_header(event, state.steps), "dim"
             if event.text.strip():
                 yield indent(event.text.strip(), "  "), ""
             for call in event.calls:

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from reinlog.errors import ConfigError
 from reinlog.journal.sqlite import SqliteStore
-from reinlog.journal.store import Lease, SessionInfo, Store, Tally
+from reinlog.journal.store import Lease, SessionInfo, SpendKey, Spent, Store, Tally
 
-__all__ = ["DEFAULT_FOLDER", "Lease", "SessionInfo", "Store", "Tally", "open_store"]
+__all__ = ["DEFAULT_FOLDER", "Lease", "SessionInfo", "SpendKey", "Spent", "Store", "Tally", "open_store"]
 
 DEFAULT_FOLDER = ".reinlog"
 

@@ -40,6 +40,12 @@ def describe_failure(path: Path, error: Exception) -> StoreError:
     return StoreError(f"Cannot use the store {path}: {getattr(error, 'strerror', None) or error}. {advice}")
 
 
+def _shrink(connection: sqlite3.Connection) -> None:
+    free, pages = connection.execute("SELECT * FROM pragma_freelist_count, pragma_page_count").fetchone()
+    if free > pages / 4:
+        connection.execute("VACUUM")
+
+
 class Database:
     def __init__(self, path: Path) -> None:
         """Open and migrate the file. This blocks."""
@@ -79,7 +85,7 @@ class Database:
                 if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
                     raise
                 time.sleep(0.005)
-        connection.executescript("PRAGMA synchronous=NORMAL; PRAGMA wal_autocheckpoint=0")
+        connection.executescript("PRAGMA synchronous=NORMAL; PRAGMA wal_autocheckpoint=0; PRAGMA secure_delete=ON")
         if outdated:
             with connection:
                 connection.execute("BEGIN IMMEDIATE")
@@ -143,12 +149,19 @@ class Database:
             raise describe_failure(self._path, error) from error
         self._flushed = commits
 
-    def _checkpoint(self) -> None:
+    async def tidy(self, *, shrink: bool) -> None:
+        """After a deletion: empty the log, which still holds what was deleted, and perhaps give back free space."""
+        if shrink:
+            with suppress(StoreError):  # it needs room for a copy
+                await self.read(_shrink, bulk=True)
+        await asyncio.wrap_future(self._disk.submit(self._checkpoint, "TRUNCATE"))
+
+    def _checkpoint(self, mode: str = "RESTART") -> None:
         # A checkpoint that fails leaves the log whole, and the next one tries again.
         with suppress(sqlite3.Error), closing(sqlite3.connect(self._path, timeout=0.1, isolation_level=None)) as other:
             other.execute("PRAGMA wal_checkpoint(PASSIVE)")  # most of the copying, while appends go on
             with self._lock:
-                other.execute("PRAGMA wal_checkpoint(RESTART)")
+                other.execute(f"PRAGMA wal_checkpoint({mode})")
                 # The first write to a restarted log flushes its header, so make that write here.
                 other.execute(f"PRAGMA application_id={APPLICATION_ID}")
 

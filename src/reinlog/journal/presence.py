@@ -38,6 +38,9 @@ class Presence:
             return error.sqlite_errorcode == sqlite3.SQLITE_BUSY
         return False
 
+    def is_alone(self) -> bool:
+        return not any(token != self.token and self.is_alive(token) for token in os.listdir(self._folder))
+
     def close(self) -> None:
         (self._folder / self.token).unlink(missing_ok=True)
         self._lock.close()

@@ -7,7 +7,7 @@ import sqlite3
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path
@@ -20,11 +20,15 @@ from reinlog.events import JournalEvent, Mail, decode_event, encode
 from reinlog.journal.database import Database, describe_failure
 from reinlog.journal.presence import Presence
 from reinlog.journal.schema import SEQ_BITS
-from reinlog.journal.store import Lease, SessionInfo, Tally
+from reinlog.journal.store import Lease, SessionInfo, SpendKey, Spent, Tally
 
 _MAIL_POLL_SECONDS = 0.1
 _CLAIM_POLL_SECONDS = 0.02
 _EVENTS_PER_READ = 500
+_DELETIONS_PER_COMMIT = 200
+_ADD_SPEND = f"INSERT INTO spend VALUES ({', '.join('?' * 15)}) ON CONFLICT DO UPDATE SET " + ", ".join(
+    f"{name} = {name} + excluded.{name}" for name in Spent._fields
+)
 _INFO = "SELECT id, user, agent, created_at, updated_at, status, title, turns, cost_usd, owner FROM sessions"
 
 
@@ -73,6 +77,9 @@ class SqliteStore:
                 self._close = weakref.finalize(self, _close_all, *self._opened)
             return self._opened
 
+    async def open(self) -> None:
+        await self._open(create=True)
+
     async def close(self) -> None:
         if self._opened:
             self._opened = None
@@ -91,8 +98,11 @@ class SqliteStore:
         loop = asyncio.get_running_loop()
 
         def take(db: sqlite3.Connection) -> Lease | None:
+            now = int(time.time() * 1000)
+            # Each run clears away its own session, if that has expired, and a few others.
+            for which in ("id = ?2 AND expires_at < ?1", "expires_at < ?1 AND ?2 NOTNULL LIMIT 5"):
+                self._delete_idle(db, presence, f"status != 'requires_action' AND {which}", now, session_id)
             if create:
-                now = int(time.time() * 1000)
                 db.execute(
                     "INSERT OR IGNORE INTO sessions (id, user, agent, created_at, updated_at) VALUES (?, ?, ?, ?, ?)",
                     (session_id, user, agent, now, now),
@@ -169,17 +179,21 @@ class SqliteStore:
         if events[-1].seq >> SEQ_BITS:
             raise StoreError(f"Session {lease.session_id!r} is full ({1 << SEQ_BITS:,} events). Start a new one.")
         rows = [(lease.key << SEQ_BITS | event.seq, encode(event).decode()) for event in events]
-        status, title, turns, cost = tally
+        status, title, turns, cost, spent, expires_at = tally
 
         def insert(db: sqlite3.Connection) -> None:
+            totals = (events[-1].at, status, title, turns, None if cost is None else str(cost), expires_at)
             fence = db.execute(
-                "UPDATE sessions SET updated_at = ?, status = ?, title = ?, turns = ?, cost_usd = ?"
+                "UPDATE sessions SET updated_at = ?, status = ?, title = ?, turns = ?, cost_usd = ?, expires_at = ?"
                 " WHERE key = ? AND epoch = ?",
-                (events[-1].at, status, title, turns, None if cost is None else str(cost), lease.key, lease.epoch),
+                (*totals, lease.key, lease.epoch),
             )
             if not fence.rowcount:
                 raise StaleOwnerError(f"Another run has taken over session {lease.session_id!r}.")
-            db.executemany("INSERT OR IGNORE INTO events VALUES (?, ?)", rows)
+            added = db.executemany("INSERT OR IGNORE INTO events VALUES (?, ?)", rows).rowcount
+            for seq, key, amounts in spent:
+                if seq > events[-1].seq - added:
+                    db.execute(_ADD_SPEND, key + amounts)
             if mail_upto:
                 db.execute("DELETE FROM inbox WHERE session = ? AND id <= ?", (lease.key, mail_upto))
 
@@ -262,6 +276,55 @@ class SqliteStore:
         query = f"{_INFO} WHERE ?1 IS NULL OR user = ?1 ORDER BY key DESC LIMIT ?2"
         rows = await database.read(lambda db: db.execute(query, (user, limit)).fetchall(), bulk=True)
         return [self._info(presence, row) for row in rows]
+
+    async def spend(self) -> list[tuple[SpendKey, Spent]]:
+        database, _ = await self._open()
+        rows = await database.read(lambda db: db.execute("SELECT * FROM spend").fetchall(), bulk=True)
+        return [(SpendKey(*row[:5]), Spent(*row[5:])) for row in rows]
+
+    async def share_blobs(self, lease: Lease, source_id: str, digests: Iterable[str]) -> None:
+        def share(db: sqlite3.Connection) -> None:
+            source = self._key(db, source_id)
+            db.executemany(
+                "INSERT OR IGNORE INTO blob_uses SELECT ?, hash FROM blob_uses WHERE session = ? AND hash = ?",
+                [(lease.key, source, digest) for digest in digests],
+            )
+
+        database, _ = await self._open()
+        await database.write(share)
+
+    async def delete(self, session_id: str) -> None:
+        def remove(db: sqlite3.Connection) -> None:
+            if not self._delete_idle(db, presence, "key = ?", self._key(db, session_id)):
+                raise SessionBusyError(f"Session {session_id!r} is running. Cancel it first.")
+
+        database, presence = await self._open()
+        await database.write(remove, bulk=True)
+        await database.tidy(shrink=False)
+
+    async def prune(self, before: int) -> int:
+        database, presence = await self._open()
+        last = await database.read(lambda db: db.execute("SELECT coalesce(max(key), 0) FROM sessions").fetchone()[0])
+        where, deleted = "key > ?1 AND key <= ?1 + ?2 AND updated_at < ?3 AND status != 'requires_action'", 0
+        for start in range(0, last, _DELETIONS_PER_COMMIT):  # in short transactions, between those of running agents
+            batch = (start, _DELETIONS_PER_COMMIT, before)
+            deleted += await database.write(lambda db: self._delete_idle(db, presence, where, *batch))  # noqa: B023
+            await asyncio.sleep(0)
+        await database.tidy(shrink=presence.is_alone())
+        return deleted
+
+    def _delete_idle(self, db: sqlite3.Connection, presence: Presence, where: str, *values: object) -> int:
+        found = db.execute(f"SELECT key, id, owner FROM sessions WHERE {where}", values).fetchall()
+        keys = [key for key, session_id, owner in found if not self._is_owned(presence, session_id, owner)]
+        for key in keys:
+            db.execute("DELETE FROM events WHERE id >= ? AND id < ?", (key << SEQ_BITS, key + 1 << SEQ_BITS))
+            db.execute("DELETE FROM inbox WHERE session = ?", (key,))
+            used = db.execute("DELETE FROM blob_uses WHERE session = ? RETURNING hash", (key,)).fetchall()
+            db.executemany(
+                "DELETE FROM blobs WHERE hash = ?1 AND NOT EXISTS (SELECT 1 FROM blob_uses WHERE hash = ?1)", used
+            )
+            db.execute("DELETE FROM sessions WHERE key = ?", (key,))
+        return len(keys)
 
     def _info(self, presence: Presence, row: Any) -> SessionInfo:
         session_id, user, agent, created_at, updated_at, status, title, turns, cost, owner = row

@@ -1,6 +1,7 @@
 """What every store provides."""
 
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
@@ -21,13 +22,41 @@ class Lease:
     on_mail: Callable[[], object]
 
 
+class SpendKey(NamedTuple):
+    day: str  # in UTC
+    agent: str
+    model: str
+    tools: str  # those that the call asked for, sorted and joined by commas
+    band: int  # the prompt is at most this long, which is all that repricing needs to know
+
+
+class Spent(NamedTuple):
+    """Model calls, with money in picodollars."""
+
+    calls: int = 0
+    cost: int = 0
+    unconfirmed: int = 0
+    unpriced: int = 0  # calls
+    input: int = 0
+    output: int = 0
+    cache_read: int = 0
+    cache_write: int = 0
+    cache_write_1h: int = 0
+    web_searches: int = 0
+
+    def plus(self, other: "Spent") -> "Spent":
+        return Spent(*map(operator.add, self, other))
+
+
 class Tally(NamedTuple):
-    """A session's totals, kept beside its events so that listing sessions reads no journal."""
+    """A session's totals, kept beside its events so that lists and reports read no journal."""
 
     status: str
     title: str
     turns: int
     cost_usd: Decimal | None
+    spent: Sequence[tuple[int, SpendKey, Spent]] = ()  # by the position of each new event that settles a call
+    expires_at: int | None = None
 
 
 class SessionInfo(Struct, frozen=True):
@@ -46,6 +75,9 @@ class Store(Protocol):
     @property
     def file(self) -> Path | None:
         """The file that holds the store. Tools are kept from it, and from its companions `FILE-*`."""
+
+    async def open(self) -> None:
+        """Create or check the store now, and not at its first use."""
 
     async def claim(
         self,
@@ -89,5 +121,16 @@ class Store(Protocol):
 
     async def sessions(self, *, limit: int, user: str | None = None) -> list[SessionInfo]:
         """The newest sessions first."""
+
+    async def spend(self) -> list[tuple[SpendKey, Spent]]: ...
+
+    async def share_blobs(self, lease: Lease, source_id: str, digests: Iterable[str]) -> None:
+        """Let this session read content that another has stored, and keep it for as long as either exists."""
+
+    async def delete(self, session_id: str) -> None:
+        """Remove a session that is not running, with the content that no other session uses."""
+
+    async def prune(self, before: int) -> int:
+        """Delete sessions last used before this time, except those that run or wait for a person. Says how many."""
 
     async def close(self) -> None: ...

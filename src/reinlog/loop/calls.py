@@ -14,7 +14,6 @@ from reinlog.loop.setup import Setup
 from reinlog.loop.state import OpenCall
 from reinlog.text import head_and_tail
 from reinlog.tools.context import Scratch, ToolContext
-from reinlog.tools.outcome import run_tool
 
 RESULT_CHARACTERS = 30_000
 _MOST_STORED_CHARACTERS = 100_000_000
@@ -99,7 +98,7 @@ class Dispatcher:
         )
         started = time.monotonic()
         try:
-            status, parts = await run_tool(tool, arguments, assessment.effect, context)
+            status, parts = await self._setup.run_tool(tool, arguments, assessment.effect, context)
         except asyncio.CancelledError:
             if assessment.stoppable:
                 text = session.redact(f"{context.output.decode(errors='replace')}\n[Interrupted.]".lstrip())

@@ -173,7 +173,7 @@ class Context:
         return text, media
 
     async def _load(self, media: Media) -> MediaPart:
-        data = await self._session.store.get_blob(self._session.id, media.blob) if media.blob else b""
+        data = await self._session.get_blob(media.blob) if media.blob else b""
         return MediaPart(media, b64encode(data).decode())
 
 

@@ -9,7 +9,7 @@ import msgspec
 from reinlog.events import Call, ModelReplied, ToolFinished
 
 _WARN_AT, _STOP_AT = 3, 4
-_canonical = msgspec.json.Encoder(order="sorted").encode
+canonical = msgspec.json.Encoder(order="sorted").encode
 
 
 class LoopGuard:
@@ -32,14 +32,14 @@ class LoopGuard:
         elif result.polling:
             pass
         elif result.status == "ok":
-            key = hash((call.name, _canonical(call.input), result.blob or result.content, result.media))
+            key = hash((call.name, canonical(call.input), result.blob or result.content, result.media))
             self._succeed(key, f"the same {call.name} call with the same result")
         else:
-            for error in (result.blob or result.content, _without_arguments(result.content, call)):
+            for error in (result.blob or result.content, without_arguments(result.content, call.input)):
                 self._this_reply[call.name, error] = f"the same error from {call.name}"
 
     def observe_pause(self, reply: ModelReplied) -> None:
-        key = hash(_canonical([block for block in reply.content if block.get("type") != "thinking"]))
+        key = hash(canonical([block for block in reply.content if block.get("type") != "thinking"]))
         self._succeed(key, "the same paused reply")
         self.end_reply()
         self.warning = None  # a notice would keep the provider from resuming its turn
@@ -63,9 +63,9 @@ class LoopGuard:
         self._progressed = False
 
 
-def _without_arguments(error: str, call: Call) -> str:
+def without_arguments(error: str, arguments: object) -> str:
     """An error often quotes its arguments, as in "no order 17", and is the same error all the same."""
-    values = sorted({text for text in _scalars(call.input) if 0 < len(text) < 500}, key=len, reverse=True)[:50]
+    values = sorted({text for text in _scalars(arguments) if 0 < len(text) < 500}, key=len, reverse=True)[:50]
     return re.sub(rf"(?<!\w)({'|'.join(map(re.escape, values))})(?!\w)", "_", error) if values else error
 
 

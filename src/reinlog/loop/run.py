@@ -28,6 +28,8 @@ from reinlog.models.faults import ModelFault
 from reinlog.result import Result
 from reinlog.tools.attachments import Prepared
 
+ENDINGS_THAT_MAIL_PUTS_OFF = ("success", "requires_action")
+
 
 async def run_session(
     setup: Setup,
@@ -52,6 +54,7 @@ async def run_session(
     )
     try:
         session = Session(store, lease, State(await store.events(session_id)), setup.redact, listener)
+        session.ttl_ms = setup.ttl_ms
         return await Run(session, setup, mailbox, deps).run(message, user)
     finally:
         mailbox.close()
@@ -91,16 +94,21 @@ class Run:
                 await session.commit()
             raise
         finally:
-            await self._calls.scratch.remove()
+            await self.close()
         return build_result(session.id, state, ending, self._setup.output)
+
+    async def close(self) -> None:
+        await self._calls.scratch.remove()
 
     def _begin(self) -> None:
         session, state, setup = self._session, self._state, self._setup
         if request := state.ledger.open:
             message, worst = "The process ended before the reply was saved.", request.reserved_usd or ev.ZERO
             session.record(ev.ModelFailed("crash", message, lost=True, unconfirmed_usd=worst))
-        cap = None if setup.caps.prompt is None else to_dollars(setup.caps.prompt)
-        session.record(ev.RunStarted(cap, setup.origin))
+        cap, session_cap = (None if pico is None else to_dollars(pico) for pico in setup.caps)
+        session.record(
+            ev.RunStarted(cap, session_cap, setup.settings.max_turns, setup.model.tariff.window, setup.origin)
+        )
 
     async def _open(self, message: list[Prepared] | None) -> str | None:
         """Start a prompt or resume one. If a hook blocks the message, do neither and say why."""
@@ -144,7 +152,7 @@ class Run:
                 while True:
                     if self._mailbox.has_rung:
                         self._record(await self._read_mail())
-                    step = await self._step()
+                    step = await self.step()
                     if isinstance(step, ev.Notice):
                         self._session.record(step)
                     elif step and not await self._has_more_to_do(step):
@@ -153,12 +161,12 @@ class Run:
 
     async def _has_more_to_do(self, ending: ev.RunEnded) -> bool:
         """A message or a decision that came at the last moment still belongs to this run."""
-        if ending.subtype not in ("success", "requires_action"):
+        if ending.subtype not in ENDINGS_THAT_MAIL_PUTS_OFF:
             return False
         self._record(events := await self._read_mail())
         return bool(events)
 
-    async def _step(self) -> Step:
+    async def step(self) -> Step:
         state, prompt, settings = self._state, self._state.prompt, self._setup.settings
         if prompt.cancelled:
             self._calls.close_all("the run was cancelled")

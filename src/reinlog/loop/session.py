@@ -3,9 +3,10 @@
 import time
 from collections.abc import Callable
 
+from reinlog.budget.spend import spend_key, spent_by
 from reinlog.errors import ToolError
-from reinlog.events import JournalEvent, LiveEvent, Media
-from reinlog.journal import Lease, Store, Tally
+from reinlog.events import JournalEvent, LiveEvent, Media, ModelFailed, ModelReplied
+from reinlog.journal import Lease, SpendKey, Spent, Store, Tally
 from reinlog.loop.state import State
 from reinlog.text import Redactor
 from reinlog.tools.attachments import Prepared
@@ -23,24 +24,45 @@ class Session:
         self.mail_taken = 0  # inbox ids up to this one are dropped with the next commit
         self._lease = lease
         self._unsaved: list[JournalEvent] = []
+        self._spent: list[tuple[int, SpendKey, Spent]] = []
+        self.ttl_ms: int | None = None
 
     def record(self, event: JournalEvent) -> None:
         """Fold an event in. It is saved with the next commit, which comes before anything acts on it."""
         event.seq, event.at = self.state.seq + 1, int(time.time() * 1000)
         self.state.apply(event)
         self._unsaved.append(event)
+        if isinstance(event, (ModelReplied, ModelFailed)) and (spent := spent_by(event)):
+            definition, prompt = self.state.history.definition, event.usage.prompt if event.usage else 0
+            tools = [call.name for call in event.calls] if isinstance(event, ModelReplied) else []
+            model = definition.model.partition(":")[2] if definition else ""
+            self._spent.append(
+                (event.seq, spend_key(event.at, self.state.start.agent or "", model, tools, prompt), spent)
+            )
+
+    def adopt(self, events: list[JournalEvent]) -> None:
+        """Take over another session's events as they are. They were paid for there."""
+        for event in events:
+            self.state.apply(event)
+        self._unsaved += events
 
     async def commit(self, *, flush: bool = False) -> None:
         if not self._unsaved:
             return
         state, events, mail_taken = self.state, self._unsaved.copy(), self.mail_taken
-        tally = Tally(state.status, state.title, state.ledger.session.turns, state.ledger.session.cost_usd)
+        spend, expires_at = state.ledger.session, self.ttl_ms and events[-1].at + self.ttl_ms
+        tally = Tally(state.status, state.title, spend.turns, spend.cost_usd, self._spent.copy(), expires_at)
         await self.store.append(self._lease, events, tally, mail_upto=mail_taken, flush=flush)
         # Parallel tools commit at the same time, so another commit may have saved some of these already.
-        while self._unsaved and self._unsaved[0].seq <= events[-1].seq:
-            saved = self._unsaved.pop(0)
-            if self.listener:
-                self.listener(saved)
+        saved = [event for event in self._unsaved if event.seq <= events[-1].seq]
+        del self._unsaved[: len(saved)]
+        self._spent = [entry for entry in self._spent if entry[0] > events[-1].seq]
+        if self.listener:
+            for event in saved:
+                self.listener(event)
+
+    async def get_blob(self, digest: str) -> bytes:
+        return await self.store.get_blob(self.id, digest)
 
     async def put_blob(self, data: bytes) -> str:
         return await self.store.put_blob(self._lease, data)
@@ -60,4 +82,4 @@ class Session:
         if (result := self.state.results.get(call_id)) is None:
             recent = [other.call_id for other in self.state.results.values() if other.blob][-5:]
             raise ToolError(f"There is no result {call_id!r}. The latest long ones are: {', '.join(recent) or 'none'}.")
-        return (await self.store.get_blob(self.id, result.blob)).decode() if result.blob else result.content
+        return (await self.get_blob(result.blob)).decode() if result.blob else result.content

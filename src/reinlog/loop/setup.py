@@ -11,8 +11,9 @@ from reinlog.models.endpoint import provider_keys, read_environment, resolve_end
 from reinlog.policy.hooks import Hooks
 from reinlog.policy.rules import Permissions, Rules
 from reinlog.policy.workspace import Workspace
-from reinlog.settings import DEFAULT_CAP, Settings, check_types, convert_setting, read_caps, read_prices
+from reinlog.settings import DEFAULT_CAP, Settings, check_types, convert_setting, duration_ms, read_caps, read_prices
 from reinlog.text import Redactor
+from reinlog.tools.outcome import run_tool
 from reinlog.tools.toolbox import BUILT_IN, Toolbox
 
 
@@ -23,6 +24,13 @@ class Setup:
         check_types(settings)
         self.settings = settings
         self.origin: Json | None = None
+        self.run_tool = run_tool  # a replay has its own
+        self.ttl_ms = None if settings.session_ttl is None else duration_ms("session_ttl", settings.session_ttl)
+        self.tracing = None
+        if settings.tracing:
+            from reinlog.loop.tracing import Tracing
+
+            self.tracing = Tracing(with_content=settings.tracing == "content")
         self.prices = read_prices(settings)
         self.workspace = Workspace(settings.workspace, store_file)
         self.toolbox = Toolbox(settings, self.workspace)
@@ -39,6 +47,9 @@ class Setup:
 
     async def prepare(self) -> None:
         await self.model.prepare()
+        await self.start_tools()
+
+    async def start_tools(self) -> None:
         if await self.toolbox.start():
             self._check_rules()
             self.definition = Definition(self.definition.model, self.definition.system, self.toolbox.specs)

@@ -9,6 +9,7 @@ from reinlog import events as ev
 from reinlog.budget.ledger import Ledger
 from reinlog.loop import replies
 from reinlog.loop.guard import LoopGuard
+from reinlog.text import one_line
 
 Item = ev.UserMessage | ev.Notice | ev.ModelReplied | ev.ToolFinished
 
@@ -99,7 +100,7 @@ def is_pinned(item: Item, prompt_seq: int) -> bool:
 
 class State:
     def __init__(self, events: Iterable[ev.JournalEvent] = ()) -> None:
-        self.seq = 0
+        self.seq = self.steps = 0
         self.start = ev.SessionStarted("")
         self.title = ""
         self.status = "running"
@@ -131,6 +132,10 @@ class State:
                 self.ledger.settle(event)
             case ev.SessionStarted():
                 self.start = event
+            case ev.Forked():
+                self.start = ev.SessionStarted(event.nonce, self.start.user, self.start.agent)
+                self.ledger, prompt.guard, prompt.ending, prompt.halted = Ledger(), LoopGuard(), None, None
+                prompt.duration_ms, self.status = 0, "running"
             case ev.RunStarted():
                 self.status = "running"
             case ev.UserMessage():
@@ -166,7 +171,7 @@ class State:
             for call in self.open.values():
                 call.superseded = True
             self.status = "running"
-            self.title = self.title or " ".join(message.text[:200].split())[:80]
+            self.title = self.title or one_line(message.text, 80)
             for name in self._denied_retries:
                 self.unresolved.pop(name, None)
             self._denied_retries.clear()
@@ -189,6 +194,7 @@ class State:
     def _replied(self, reply: ev.ModelReplied) -> None:
         prompt = self.prompt
         self.ledger.settle(reply)
+        self.steps += 1
         prompt.estimated |= reply.estimated
         if reply.purpose == "summary":
             return

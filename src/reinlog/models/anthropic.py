@@ -152,16 +152,16 @@ class AnthropicAssembler(Assembler):
                 if parsed is None:
                     reply.malformed[position] = str(sent)
         reply.extra = {key: self._message[key] for key in ("stop_details", "container") if self._message.get(key)}
-        reply.other_usage = [(part["model"], _usage(part)) for part in self._iterations() if _is_advisor(part)]
+        reply.other_usage = [(part["model"], read_usage(part)) for part in self._iterations() if _is_advisor(part)]
         return reply
 
     def _iterations(self) -> list[Json]:
         return self._usage.get("iterations") or []
 
     def reported(self) -> tuple[Usage | None, bool]:
-        usage = _usage(self._usage)
+        usage = read_usage(self._usage)
         # The top-level counts leave compaction out.
-        usage = sum((_usage(part) for part in self._iterations() if part.get("type") == "compaction"), usage)
+        usage = sum((read_usage(part) for part in self._iterations() if part.get("type") == "compaction"), usage)
         return usage if usage.prompt else None, bool(self._message.get("stop_reason"))
 
 
@@ -169,7 +169,7 @@ def _is_advisor(iteration: Json) -> bool:
     return iteration.get("type") == "advisor_message"
 
 
-def _usage(usage: Json) -> Usage:
+def read_usage(usage: Json) -> Usage:
     written = count(usage.get("cache_creation_input_tokens"))
     for_an_hour = min(written, count((usage.get("cache_creation") or {}).get("ephemeral_1h_input_tokens")))
     return Usage(

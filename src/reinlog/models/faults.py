@@ -15,6 +15,7 @@ FaultKind = Literal[
     "signature",
     "refused_block",
     "misfire",  # the provider rejected the model's own tool call
+    "interrupted",  # by us
     "fatal",
 ]
 

@@ -14,6 +14,7 @@ from reinlog.text import well_formed
 
 MAX_BODY_BYTES = 128 << 20
 MAX_ARGUMENT_DEPTH = 100
+UNREADABLE = (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError)  # from a wrong shape
 _decode = msgspec.json.Decoder().decode
 
 

@@ -14,14 +14,13 @@ from reinlog.models.base import Attempt, Model, Reply, Request, Sampling
 from reinlog.models.claude import check_sampling
 from reinlog.models.endpoint import Endpoint
 from reinlog.models.faults import ModelFault, fault_from_error
-from reinlog.models.frames import Assembler, loads
+from reinlog.models.frames import UNREADABLE, Assembler, loads
 from reinlog.models.openai import OpenAIWire
 from reinlog.models.openai_reply import OpenAIAssembler
 from reinlog.models.transport import Transport
 
 _REASONING_MODEL = re.compile(r"gpt-[5-9]|o\d")
 _OUTPUT_TOO_HIGH = re.compile(r"max_(completion_)?tokens.*(>|too large|at most|less than|range|exceed|maximum)", re.I)
-_UNREADABLE = (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError)
 
 
 class RemoteModel(Model):
@@ -56,7 +55,7 @@ class RemoteModel(Model):
         try:
             return await self._exchange(body, assembler, attempt.idle_seconds)
         except BaseException as fault:
-            with suppress(*_UNREADABLE):
+            with suppress(*UNREADABLE):
                 attempt.usage, attempt.usage_is_final = assembler.reported()
             if isinstance(fault, ModelFault) and self._adapt(fault, body[-200:], attempt.max_tokens):
                 fault.kind = "adapted"
@@ -87,7 +86,7 @@ class RemoteModel(Model):
             raise ModelFault(
                 "transient", f"Lost the connection to {where} ({type(error).__name__}).", lost=True
             ) from error
-        except _UNREADABLE as error:
+        except UNREADABLE as error:
             raise ModelFault("transient", f"Cannot read the reply from {where}: {error!r:.200}", lost=True) from error
 
     async def _refusal(self, response: aiohttp.ClientResponse) -> ModelFault:
@@ -103,7 +102,7 @@ class RemoteModel(Model):
                 body += chunk
         try:
             error = loads(body)
-        except _UNREADABLE:
+        except UNREADABLE:
             error = response.reason if body.lstrip().startswith(b"<") else body.decode(errors="replace").strip()
         fault = fault_from_error(error, status, response.headers)
         fault.message = f"HTTP {status} from {endpoint.shown_url}: {fault.message.rstrip('.')}."
@@ -135,7 +134,7 @@ class RemoteModel(Model):
     async def count_tokens(self, request: Request) -> int | None:
         if self._can_count and isinstance(self.wire, AnthropicWire):
             url = self._transport.url.joinpath("count_tokens").with_query(self._transport.url.query)
-            with suppress(aiohttp.ClientError, OSError, *_UNREADABLE):
+            with suppress(aiohttp.ClientError, OSError, *UNREADABLE):
                 async with await self._transport.post(url, self.wire.count_body(request), 30) as response:
                     self._can_count = response.status not in (404, 405, 501)
                     return int(loads(await response.read())["input_tokens"]) or None

@@ -13,7 +13,7 @@ _CONNECT_SECONDS = 15
 _REPLY_SECONDS = 3600  # pings alone must not keep a stream open for ever
 
 
-class _Body(aiohttp.BytesPayload):
+class Body(aiohttp.BytesPayload):
     """Bytes without aiohttp's warning about size: a long context is large, and writing it does not block."""
 
     def __init__(self, data: bytes) -> None:
@@ -21,14 +21,17 @@ class _Body(aiohttp.BytesPayload):
         self._size = len(data)
 
 
+def proxy_for(url: URL) -> str | None:
+    """Looked up once by callers: aiohttp's trust_env would do it in a thread for every request."""
+    proxy = getproxies().get(url.scheme)
+    return None if url.host in ("127.0.0.1", "localhost", "::1") or not proxy or proxy_bypass(url.host or "") else proxy
+
+
 class Transport:
     def __init__(self, url: str, headers: dict[str, str]) -> None:
         self.url = URL(url)
         self._headers = headers
-        # Looked up once: aiohttp's trust_env would do it in a thread for every request.
-        proxy = getproxies().get(self.url.scheme)
-        is_direct = self.url.host in ("127.0.0.1", "localhost", "::1") or not proxy or proxy_bypass(self.url.host or "")
-        self._proxy = None if is_direct else proxy
+        self._proxy = proxy_for(self.url)
         self._pools: dict[asyncio.AbstractEventLoop, tuple[aiohttp.ClientSession, AsyncGenerator[object, None]]] = {}
         # Kept out of the garbage that an unclosed agent leaves, so that asyncio gets to close them properly.
         weakref.finalize(self, self._pools.clear).atexit = False
@@ -43,7 +46,7 @@ class Transport:
         timeout = aiohttp.ClientTimeout(_REPLY_SECONDS, sock_connect=_CONNECT_SECONDS, sock_read=idle_seconds)
         # A redirect could carry the key to another host.
         return await self._pools[loop][0].post(
-            url, data=_Body(body), timeout=timeout, allow_redirects=False, proxy=self._proxy
+            url, data=Body(body), timeout=timeout, allow_redirects=False, proxy=self._proxy
         )
 
     async def close(self) -> None:

@@ -1,0 +1,196 @@
+"""The reports, and the proxy's delay. Prints medians of whole commands. Needs npm and 1 GB of disk.
+
+python bench/insight.py [transcripts] [session] [store] [proxy]
+"""
+
+import asyncio
+import itertools
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+import aiohttp
+
+from reinlog import Agent, tool
+from reinlog.insight.analysis import analyze
+from reinlog.insight.readers.journal import trace_of
+from reinlog.insight.trace import Reading
+from reinlog.testing import ScriptedModel, call
+
+HERE = Path(__file__).resolve().parent
+REINLOG = [sys.executable, "-m", "reinlog"]
+CCUSAGE_VERSION = "20.0.26"
+
+
+def timed(command, environment=None, repeats=3):
+    """The output, the median seconds, and the peak megabytes of the largest process."""
+    times, peak = [], 0
+    # Through a small parent, because a child's peak starts at its parent's.
+    launcher = (
+        "import os,sys; _,s,u=os.wait4(os.posix_spawnp(sys.argv[1],sys.argv[1:],os.environ),0); print(s,u.ru_maxrss)"
+    )
+    for _ in range(repeats):
+        started = time.perf_counter()
+        output = subprocess.check_output([sys.executable, "-IS", "-c", launcher, *map(str, command)], env=environment)
+        times.append(time.perf_counter() - started)
+        *lines, last = output.splitlines()
+        status, kilobytes = map(int, last.split())
+        assert status == 0, command
+        peak = max(peak, kilobytes // 1024)
+    return b"\n".join(lines), median(times), peak
+
+
+def write_transcripts(folder):
+    """In the proportions of real ones: replies over several lines, results stored twice, and progress records."""
+    rng, written = random.Random(0), 0
+    words = ["def", "return", "import", "self", "đơn", "hàng", "error", "config", "value", "the", "of"]
+    text = " ".join(rng.choice(words) + rng.choice(["", "", "\n", '"']) for _ in range(40_000))
+    for number in itertools.count():
+        if written > 500_000_000:
+            return
+        session, lines, context = f"{number:08x}-0000-4000-8000-000000000000", [], 12_000
+        for step in range(rng.randrange(20, 200)):
+            name = f"{number}x{step}"
+            common = {"parentUuid": None, "isSidechain": False, "cwd": f"/src/p{number % 9}", "sessionId": session}
+            common |= {"version": "2.1.39", "timestamp": f"2026-12-{number % 28 + 1:02}T10:{step % 60:02}:00.000Z"}
+            start = rng.randrange(100_000)
+            result = text[start : start + int(rng.lognormvariate(7, 1.2))]
+            usage = {"input_tokens": 3, "output_tokens": rng.randrange(900), "cache_read_input_tokens": context}
+            usage["cache_creation_input_tokens"] = min(len(result) // 4, 900)
+            context += usage["cache_creation_input_tokens"]
+            use = {"type": "tool_use", "id": f"toolu_{name}", "name": rng.choice(["Read", "Bash", "Edit"])}
+            blocks = [
+                {"type": "text", "text": text[start : start + 200]},
+                use | {"input": {"path": text[start : start + 150]}},
+            ]
+            for block in blocks:
+                message = {"model": "claude-sonnet-4-6", "id": f"msg_{name}", "role": "assistant", "content": [block]}
+                lines.append(
+                    common | {"message": message | {"usage": usage}, "requestId": f"req_{name}", "type": "assistant"}
+                )
+            lines.append(common | {"type": "progress", "data": {"type": "hook_progress", "output": result[:400]}})
+            content = [{"tool_use_id": use["id"], "type": "tool_result", "content": result}]
+            lines.append(
+                common | {"type": "user", "message": {"role": "user", "content": content}, "toolUseResult": result}
+            )
+        (path := folder / f"p{number % 9}/{session}.jsonl").parent.mkdir(parents=True, exist_ok=True)
+        written += path.write_bytes(
+            "".join(json.dumps(line, ensure_ascii=False, separators=(",", ":")) + "\n" for line in lines).encode()
+        )
+
+
+def transcripts(scratch):
+    write_transcripts(scratch / "projects")
+    npm = ["npm", "install", "--silent", "--no-audit", "--no-fund", "--prefix", scratch / "npm"]
+    subprocess.run([*npm, f"ccusage@{CCUSAGE_VERSION}"], check=True)
+    environment = {"PATH": os.environ["PATH"], "HOME": str(scratch), "CLAUDE_CONFIG_DIR": str(scratch)}
+    ccusage = [
+        scratch / "npm/node_modules/.bin/ccusage",
+        "claude",
+        "daily",
+        "--offline",
+        "--json",
+        "--mode",
+        "calculate",
+    ]
+    theirs, their_time, their_peak = timed(["unshare", "-rn", *ccusage], environment)
+    ours, our_time, our_peak = timed([*REINLOG, "cost", scratch / "projects", "--json"], environment)
+    theirs, ours = json.loads(theirs)["totals"], json.loads(ours)["total"]
+    names = {"inputTokens": "input_tokens", "outputTokens": "output_tokens", "totalCost": "cost_usd"}
+    names |= {"cacheReadTokens": "cache_read_input_tokens", "cacheCreationTokens": "cache_creation_input_tokens"}
+    assert all(abs(theirs[their] - ours[our]) < 1e-4 for their, our in names.items()), (theirs, ours)
+    print(f"| `cost` on 500 MB of transcripts | {our_time:.2f} s, {our_peak} MB |")
+    print(f"| ccusage {CCUSAGE_VERSION} on the same, with equal totals | {their_time:.2f} s, {their_peak} MB |")
+    _, took, peak = timed([*REINLOG, "analyze", scratch / "projects"], environment, repeats=1)
+    print(f"| `analyze` on the same | {took:.2f} s, {peak} MB |")
+
+
+@tool(read_only=True)
+async def lookup(key: int) -> str:
+    return f"{key} " * 250
+
+
+async def session(scratch):
+    turns = iter([*(call("lookup", key=n) for n in range(1000)), "done"])
+    model = ScriptedModel(
+        lambda request: next(turns) if "tools" in request else "Notes.", priced_as="claude-sonnet-5-6"
+    )
+    async with Agent(model, tools=[lookup], store=scratch, max_turns=None, max_budget_usd=None) as agent:
+        await agent.run("go", session_id="s")
+        times = []
+        for _ in range(5):
+            started = time.perf_counter()
+            report = analyze([trace_of("s", await agent.history("s"))], Reading(detailed=True))
+            times.append(time.perf_counter() - started)
+    assert len(report.steps) > 1000
+    print(f"| a 1,000-step session read and analysed | {median(times):.3f} s |")
+    print(
+        f"| the same as a command, with its start | {timed([*REINLOG, 'analyze', 's', '--store', scratch])[1]:.2f} s |"
+    )
+
+
+async def store(scratch):
+    for number in range(20):
+        model = ScriptedModel(lambda r: "done" if r["messages"][1:] else call("lookup", key=1), priced_as="gpt-4o")
+        async with Agent(model, name=f"agent {number}", tools=[lookup], store=scratch) as agent:
+            for _ in range(5000):
+                await agent.run("go")
+    output, took, _ = timed([*REINLOG, "cost", "--json", "--store", scratch])
+    assert json.loads(output)["total"]["calls"] == 200_000
+    print(f"| `cost` over 100,000 sessions | {took:.2f} s |")
+
+
+async def first_tokens(url, steps):
+    """An agent whose history grows by 1 KB a step. The times to its first frames, in ms."""
+    messages, times = [{"role": "user", "content": f"steps={steps} words=1"}], []
+    request = {
+        "model": "claude-sonnet-4-6",
+        "max_tokens": 1024,
+        "stream": True,
+        "tools": [{"name": "lookup", "input_schema": {}}],
+    }
+    async with aiohttp.ClientSession() as client:
+        for step in range(steps):
+            data, started = json.dumps(request | {"messages": messages}).encode(), time.perf_counter()
+            async with client.post(f"{url}/v1/messages", data=data) as response:
+                await response.content.readuntil(b"text_delta")
+                times.append((time.perf_counter() - started) * 1000)
+                call_id = (await response.read()).partition(b'"id":"')[2].partition(b'"')[0].decode()
+            use = {"type": "tool_use", "id": call_id, "name": "lookup", "input": {"key": f"k{step}"}}
+            result = {"type": "tool_result", "tool_use_id": call_id, "content": f"value of k{step}: {'x' * 1000}"}
+            messages += [
+                {"role": "assistant", "content": [{"type": "text", "text": "word "}, use]},
+                {"role": "user", "content": [result]},
+            ]
+            await asyncio.sleep(0.005)  # the tool
+    return times
+
+
+async def proxy(scratch):
+    with subprocess.Popen([sys.executable, HERE / "model_server.py"], stdout=subprocess.PIPE) as server:
+        upstream = f"http://127.0.0.1:{int(server.stdout.readline())}"
+        for title, flags in (("recording", []), ("with a cap", ["--max-budget-usd", "1000"])):
+            command = [*REINLOG, "proxy", "--port", "0", "--upstream", upstream, "--store", scratch, *flags]
+            with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
+                url, direct, through = process.stdout.readline().split()[-1], [], []
+                for _ in range(3):
+                    direct += await first_tokens(upstream, 100)
+                    through += await first_tokens(url, 100)
+                process.terminate()
+            print(f"| the proxy's delay to the first token, {title} | {median(through) - median(direct):.2f} ms |")
+        server.terminate()
+
+
+if __name__ == "__main__":
+    print("| | median |\n|---|---|")
+    for part in (transcripts, session, store, proxy):
+        if part.__name__ in sys.argv or len(sys.argv) == 1:
+            with tempfile.TemporaryDirectory() as folder:
+                if pending := part(Path(folder)):
+                    asyncio.run(pending)

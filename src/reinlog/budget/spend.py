@@ -1,0 +1,42 @@
+"""Model calls as the rows that cost reports add up."""
+
+import time
+from bisect import bisect_left
+from collections.abc import Iterable
+from functools import lru_cache
+
+from msgspec.structs import astuple
+
+from reinlog.budget.money import to_pico
+from reinlog.events import ModelFailed, ModelReplied, Usage
+from reinlog.journal import SpendKey, Spent
+
+# The prompt sizes beyond which some model is dearer.
+_BANDS = (32_000, 100_000, 128_000, 200_000, 256_000, 272_000, 1 << 40)
+_DAY_MS = 86_400_000
+
+
+@lru_cache(maxsize=1024)
+def _day(number: int) -> str:
+    return time.strftime("%Y-%m-%d", time.gmtime(number * 86_400))
+
+
+def spend_key(at: int, agent: str, model: str, tools: Iterable[str], prompt: int) -> SpendKey:
+    band = _BANDS[min(bisect_left(_BANDS, prompt), len(_BANDS) - 1)]
+    return SpendKey(_day(at // _DAY_MS), agent, model, ",".join(sorted(set(tools))), band)
+
+
+def one_call(usage: Usage, cost: int | None, unconfirmed: int = 0) -> Spent:
+    return Spent(1, cost or 0, unconfirmed, cost is None, *astuple(usage))
+
+
+def spent_by(outcome: ModelReplied | ModelFailed) -> Spent | None:
+    """None for a failure that cost nothing."""
+    if not outcome.usage and not outcome.unconfirmed_usd:
+        return None
+    cost = None if outcome.cost_usd is None else to_pico(outcome.cost_usd)
+    return one_call(outcome.usage or Usage(), cost, to_pico(outcome.unconfirmed_usd))
+
+
+def usage_of(spent: Spent) -> Usage:
+    return Usage(*spent[4:])

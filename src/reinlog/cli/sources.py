@@ -1,0 +1,39 @@
+"""What the reporting commands read: a stored session or a path, and the user's own prices."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from reinlog.agent_file import read_table
+from reinlog.budget.prices import OwnPrice
+from reinlog.cli.sessions import with_store
+from reinlog.errors import ConfigError, SessionError
+from reinlog.settings import Settings, read_prices
+
+PricesFlag = Annotated[Path | None, Parameter(help="A TOML file with a [prices] table, such as an agent file.")]
+
+
+def own_prices(path: Path | None) -> dict[str, OwnPrice]:
+    if path is None:
+        return {}
+    try:
+        if "prices" not in (table := read_table(path)):
+            raise ConfigError("it has no [prices] table.")
+        return read_prices(Settings(prices=table["prices"]))
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {error}") from None
+
+
+def is_path(source: str, store: str | None) -> bool:
+    """A session wins over a folder that happens to have its name."""
+    if os.path.isfile(source):
+        return True
+    try:
+        with_store(store, lambda opened: opened.session(source))
+    except SessionError as error:
+        if os.path.exists(source):
+            return True
+        raise SessionError(f"There is no file or folder {source!r}. {error}") from None
+    return False

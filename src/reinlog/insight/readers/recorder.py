@@ -1,0 +1,109 @@
+"""The simple recorder format: one object for a session, with a list of steps."""
+
+import json
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from reinlog.errors import ConfigError
+from reinlog.events import Usage
+from reinlog.insight.trace import Reading, Step, ToolUse, Trace
+
+Tokens = Annotated[int, Meta(ge=0)]
+
+
+class _ToolUse(Struct):
+    name: str
+    input_size: int | None = None
+
+
+class _Step(Struct):
+    ts: float | str | None = None
+    latency_ms: float | None = None
+    input_tokens: Tokens | None = None
+    output_tokens: Tokens | None = None
+    stop_reason: str | None = None
+    tool_uses: list[_ToolUse] | None = None
+    error: Any = None
+    code: Any = None
+
+
+def read_file(path: Path, reading: Reading) -> Iterator[Trace]:
+    """One session, a list of them, or one after another."""
+    if not reading.model:
+        raise ConfigError(f"{path} is a recorder file, which names no model. Give it with --model.")
+    text, position, found = path.read_text(encoding="utf-8-sig", errors="replace").strip(), 0, 0
+    while position < len(text):
+        try:
+            value, position = json.JSONDecoder().raw_decode(text, position)
+        except (ValueError, RecursionError) as error:
+            if (value := _what_is_left(text[position:])) is None and not found:
+                raise ConfigError(f"{path} is not valid JSON: {error}.") from None
+            reading.skipped["unreadable lines"] += 1
+            position = len(text)
+        for session in value if isinstance(value, list) else [value] if value else []:
+            if isinstance(session, dict) and isinstance(session.get("steps"), list):
+                found += 1
+                yield _trace(session, path, reading)
+            else:
+                reading.skipped["unknown records"] += 1
+        while text[position : position + 1].isspace():
+            position += 1
+    if not found:
+        raise ConfigError(f"{path} has no session with a list of steps.")
+
+
+def _what_is_left(text: str) -> Any:
+    """Of a file whose writing was cut short."""
+    from pydantic_core import from_json
+
+    try:
+        return from_json(text, allow_partial=True)
+    except ValueError:
+        return None
+
+
+def _trace(session: dict[str, Any], path: Path, reading: Reading) -> Trace:
+    trace, model = (
+        Trace(str(session.get("session_id") or path.stem), "recorder", has_details=False),
+        reading.model or "",
+    )
+    saved_at = int(path.stat().st_mtime * 1000)
+    for number, given in enumerate(session["steps"], 1):
+        try:
+            record = msgspec.convert(given, _Step, strict=False)
+            at = _milliseconds(record.ts) or saved_at
+            if record.error is None and (record.input_tokens is None or record.output_tokens is None):
+                raise ValueError
+        except (ValueError, OverflowError):
+            reading.skipped["unknown records"] += 1
+            continue
+        usage = Usage(record.input_tokens or 0, record.output_tokens or 0)
+        step = Step(number, at, model, usage, reading.cost(model, at, usage), stop_reason=record.stop_reason or "")
+        step.latency_ms = None if record.latency_ms is None else round(record.latency_ms)
+        step.error = "" if record.error is None else f"{record.code or ''} {record.error}".strip()
+        step.tools = [
+            ToolUse(use.name, f"({use.input_size} bytes)", use.input_size or 0) for use in record.tool_uses or ()
+        ]
+        step.prompt = (
+            trace.steps[-1].prompt + (not trace.steps[-1].tools and not trace.steps[-1].error) if trace.steps else 0
+        )
+        trace.steps.append(step)
+    return trace
+
+
+def _milliseconds(moment: float | str | None) -> int | None:
+    """From ISO text, or Unix seconds or milliseconds. None for an offset from the session's start."""
+    if isinstance(moment, str):
+        try:
+            moment = float(moment)
+        except ValueError:
+            parsed = datetime.fromisoformat(str(moment))
+            return int((parsed if parsed.tzinfo else parsed.replace(tzinfo=UTC)).timestamp() * 1000)
+    if moment is None or not 1e9 <= moment < 1e14:
+        return None
+    return int(moment if moment > 1e11 else moment * 1000)
