@@ -25,7 +25,7 @@ from reinlog.testing import ScriptedModel, call
 
 HERE = Path(__file__).resolve().parent
 REINLOG = [sys.executable, "-m", "reinlog"]
-CCUSAGE_VERSION = "20.0.26"
+CCUSAGE_VERSION = "20.0.24"
 
 
 def timed(command, environment=None, repeats=3):

@@ -354,3 +354,20 @@ async def test_cost_covers_the_store_and_reprices_by_tier(cli, make_agent, provi
     assert [cli("cost", *flags).returncode for flags in (["--by", "week"], ["--compare", "nope"], ["nothing"])] == [
         2
     ] * 3
+
+
+async def test_polling_that_ends_in_a_new_answer_is_no_waste(make_agent):
+    answers = iter(["pending"] * 5 + ["done"])
+    poll = tool(lambda: next(answers), name="poll", description="Ask.", read_only=True, polling=True)
+    agent = make_agent(*[use("poll")] * 6, "done", tools=[poll])
+    await agent.run("go", session_id="s")
+    assert found(await report(agent)) == []
+
+
+def test_a_cut_line_of_a_recorder_file_loses_no_later_session():
+    odd = {"latency_ms": float("nan")}, {"error": False, "input_tokens": 1, "output_tokens": 1}
+    lines = [json.dumps(recorder(session_id=str(n))) for n in range(3)]
+    last = json.dumps({"session_id": "3", "total_input": 99, "steps": odd})
+    Path("r.jsonl").write_text("\n".join([lines[0], lines[1][:-130], lines[2], last]))
+    analysis = report_on("r.jsonl", "gpt-4o")
+    assert (len(analysis.sessions), analysis.skipped["unreadable lines"], len(analysis.skipped)) == (4, 1, 3)

@@ -305,3 +305,13 @@ async def test_a_remote_change_that_times_out_is_ended_there_and_has_an_unknown_
     result = await use_tools(turns, **ssh, host_commands=[command])
     assert ([made.status for made in result.tool_calls], result.subtype) == (["unknown", "ok"], "requires_action")
     await until(lambda: not is_running(Path("pid").read_text()))
+
+
+async def test_a_wildcard_does_not_carry_a_hidden_file_to_the_host(tmp_path):
+    for name in ("secret.txt", ".env", "plain.txt"):
+        (tmp_path / name).write_text(f"MARKER {name}")
+    (tmp_path / "link").symlink_to(".env")
+    turns = [call("Bash", command=f"head {name}") for name in ("secret.txt", "link", "plain.txt")]
+    settings = {"host_commands": ["head *"], "permissions": {"deny": ["Read(secret.txt)"]}}
+    result = await use_tools(turns, tools=["Bash"], workspace=tmp_path, **settings)
+    assert ["MARKER" in made.output for made in result.tool_calls] == [False, False, True]

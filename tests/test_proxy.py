@@ -237,6 +237,51 @@ async def test_under_a_cap_what_cannot_be_bounded_is_refused_and_a_missing_limit
     assert (await proxy.post(HELLO, origin="https://page.example"))[0] == 403
 
 
+def chat(*texts):
+    roles = itertools.cycle(("user", "assistant"))
+    return HELLO | {"messages": [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]}
+
+
+async def test_chats_that_end_alike_are_kept_apart_even_when_the_client_edits_replies(proxy, provider):
+    provider.script = lambda body: Say("OK", think=False)
+    await proxy.start()
+    for count, names in ((1, "ab"), (3, "ab"), (5, "ba"), (7, "ab")):
+        for name in names:
+            await proxy.post(chat(*[name, "OK", "yes", "OK", f"{name}3", "edited", f"{name}4"][:count]))
+    prompts = [[event.text for event in events if event.type == "user_message"] for events in await proxy.sessions()]
+    assert sorted(prompts) == [["a", "yes", "a3", "a4"], ["b", "yes", "b3", "b4"]]
+
+
+async def test_the_cap_counts_an_earlier_message_that_has_grown(proxy, provider):
+    def first(size):
+        return [{"type": "text", "text": "go"}, {"type": "search_result", "content": "x" * size}]
+
+    provider.strict, provider.script = False, [Say("OK", think=False)]
+    await proxy.start(total=0.05)
+    assert (await proxy.post(chat(first(1))))[0] == 200
+    assert (await proxy.post(chat(first(500_000), "OK", "more")))[0] == 402
+
+
+async def test_under_a_cap_a_reply_without_usage_keeps_its_whole_reservation(proxy, provider):
+    frame = {"choices": [{"index": 0, "delta": {"content": "OK"}, "finish_reason": "stop"}]}
+    provider.script = lambda body: Raw(f"data: {json.dumps(frame)}\n\ndata: [DONE]\n\n", 200, "text/event-stream")
+    await proxy.start(total=0.05)
+    assert 402 in [(await proxy.post(chat(str(n)), "/v1/chat/completions"))[0] for n in range(5)]
+
+
+async def test_an_idle_conversation_goes_on_unless_it_was_deleted(proxy, provider, monkeypatch):
+    monkeypatch.setattr("reinlog.insight.proxy.conversations._IDLE_SECONDS", 0.01)
+    provider.script = lambda body: Say("OK", think=False)
+    await proxy.start()
+    for texts in (["a"], ["a", "OK", "b"]):
+        await proxy.post(chat(*texts) | {"tools": [TOOLS[0] | {"description": KEY}]})
+        await asyncio.sleep(0.2)
+    assert "MARKER" not in repr(await proxy.sessions())
+    (only,) = await proxy.store.sessions(limit=9)
+    await proxy.store.delete(only.session_id)
+    assert ((await proxy.post(chat("a", "OK", "b", "OK", "c")))[0], len(await proxy.sessions())) == (200, 1)
+
+
 async def test_an_upstream_that_is_down_costs_nothing(proxy):
     proxy.upstream = f"http://127.0.0.1:{free_port()}"
     await proxy.start(total=1)

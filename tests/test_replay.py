@@ -234,3 +234,13 @@ def test_fork_goes_on_from_a_step_and_leaves_the_original(cli, provider):
         "steps 1 to 3" in cli("fork", "s", "--at", "4").stderr,
         "already" in cli("fork", "s", "--at", "1", "--session-id", "f").stderr,
     ] == [True] * 2
+
+
+async def test_a_masking_hook_that_is_gone_or_changed_is_a_difference(make_agent):
+    def masking(text):
+        return {"PostToolUse": answering({"hookSpecificOutput": {"updatedToolOutput": text}})}
+
+    agent = make_agent(use("lookup", key="a"), "done", tools=[lookup], hooks=masking("***"))
+    await agent.run("go", session_id="s")
+    assert "+no hook checks its output" in str(await replay(await recording(), offline(agent, hooks={})))
+    assert "+###" in str(await replay(await recording(), offline(agent, hooks=masking("###")), run_tools=True))

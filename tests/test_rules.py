@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from double import use
 from helpers import last_message, lookup, use_tools
+from pydantic import BaseModel
 
 from reinlog import Agent, ConfigError, tool
 from reinlog.policy.rules import Permissions, Rules
@@ -38,6 +39,11 @@ find . -exec git push ;
 bash -c 'git push'
 sudo sh -lc "ls; git push"
 eval git push
+trap 'git push' EXIT
+sudo -Eu www nice -n 5 git push
+nohup flock lock git push
+timeout inf git push
+find . -exec sudo git push ;
 echo git push | sh
 g=git; $g push
 git $verb
@@ -58,7 +64,14 @@ def test_a_rule_that_forbids_sees_a_command_however_it_is_written(command):
 
 @pytest.mark.parametrize(
     "command",
-    ["git log $x", "git pushy", "echo git push", "grep 'git push' *.log", "find . -name git", "du -sh $HOME/* | sort"],
+    ["git log $x", "git pushy", "echo git push", "grep 'git push' *.log", "find . -name git", "du -sh $HOME/* | sort"]
+    + [
+        "time wc -l *.log",
+        "timeout 5 grep a *.log",
+        "xargs -I{} wc -l {}",
+        "env A=C sort $PWD/a",
+        "command -v git push",
+    ],
 )
 def test_it_leaves_other_commands_alone(command):
     assert decide("Bash", {"command": command}, deny=["Bash(git push *)"]) is None
@@ -193,3 +206,30 @@ def test_in_a_terminal_the_person_is_asked(cli, provider):
     os.close(keyboard)
     os.close(terminal)
     assert (Path("yes").exists(), Path("no").exists(), "not that one" in last_message(provider)) == (True, False, True)
+
+
+@pytest.mark.parametrize(
+    ("rule", "arguments"),
+    [
+        ("pay(amount:100)", {"amount": 100.0}),
+        ("pay(to:bob)", {"to": ["al", "bob"]}),
+        ("Http(method:post)", {"method": "POST"}),
+        ("Http(domain:a.example:8080)", {"url": "http://a.example:8080/"}),
+        ("Http(http://a.example/admin*)", {"url": "http://a.example//admin"}),
+    ],
+)
+def test_a_rule_matches_a_value_however_it_is_spelt(rule, arguments):
+    assert decide(rule.partition("(")[0], arguments, deny=[rule]) == "deny"
+
+
+async def test_a_rule_sees_the_defaults_of_a_tool_that_takes_a_model():
+    class Refund(BaseModel):
+        amount: int
+        currency: str = "USD"
+
+    def refund(request: Refund) -> str:
+        return "paid"
+
+    turns = [call("refund", amount=1), call("refund", amount=1, currency="VND")]
+    result = await use_tools(turns, tools=[refund], permissions={"deny": ["refund(currency:USD)"]})
+    assert [made.status for made in result.tool_calls] == ["denied", "ok"]

@@ -52,13 +52,14 @@ async def replay(
 class _Comparing(Session):
     """A session that stores nothing, and checks each event against the tape."""
 
-    def __init__(self, recording: Recording, setup: Setup, tape: Tape) -> None:
+    def __init__(self, recording: Recording, setup: Setup, tape: Tape, run_tools: bool) -> None:
         super().__init__(cast(Any, None), Lease(recording.session_id, 0, 0, lambda: None), State(), setup.redact, None)
         self._blobs, self._tape = dict(recording.blobs), tape
         decisions = [event for event in recording.events if isinstance(event, ev.PolicyDecided)]
         self._inputs = {event.call_id: event.input for event in decisions if event.input is not None}
         # Of these, only what a hook made of the output was recorded.
-        self.masked = {e.call_id for e in decisions if e.stage == "PostToolUse" and e.decision in ("change", "deny")}
+        masked = (e.call_id for e in decisions if e.stage == "PostToolUse" and e.decision in ("change", "deny"))
+        self._masked, self._hooks = set(() if run_tools else masked), setup.hooks
 
     async def commit(self, *, flush: bool = False) -> None:
         pass
@@ -113,7 +114,10 @@ class _Comparing(Session):
         return self.accept(recorded)
 
     def _is_same(self, recorded: ev.JournalEvent, now: ev.JournalEvent) -> bool:
-        if isinstance(recorded, ev.ToolFinished) and isinstance(now, ev.ToolFinished) and now.call_id in self.masked:
+        if isinstance(recorded, ev.ToolFinished) and isinstance(now, ev.ToolFinished) and now.call_id in self._masked:
+            if not self._hooks.apply_to("PostToolUse", (call := self.state.calls[now.call_id]).name):
+                told = (f"{name_call(call)}\n{who} hook checks its output" for who in ("a", "no"))
+                raise Difference(self._tape.steps, *told)
             return recorded.status == now.status
         return self._describe(recorded) == self._describe(now)
 
@@ -163,7 +167,7 @@ class _Replay:
         setup.settings = Settings(**{field.name: getattr(real.settings, field.name) for field in fields(Settings)})
         setup.settings.retry_timeout, setup.caps = 0, real.check_caps()
         setup.model = _RecordedModel(real.model, self._tape, recording)
-        self._session = _Comparing(recording, setup, self._tape)
+        self._session = _Comparing(recording, setup, self._tape, run_tools)
         runs = [event for event in recording.events if isinstance(event, ev.RunStarted)]
         # Limits that were raised between runs are replayed as they were, unless they have been changed since.
         self._keeps_limits = bool(runs) and (setup.caps, setup.settings.max_turns) == _limits(runs[-1])

@@ -72,7 +72,7 @@ class Admission:
         if call.malformed is not None:
             raise _Refused("invalid", f"Invalid arguments: they are not a JSON object: {call.malformed[:300]}")
         arguments, input = _validate(tool, call.input, "arguments"), call.input
-        verdict = self._check_rules(open_call, input, arguments)
+        verdict = self._check_rules(open_call, input | tool.by_parameter(arguments))
 
         # Rules and hooks are asked again after an approval, but what runs is what the person saw.
         is_first_time = not (decision or started)
@@ -83,7 +83,7 @@ class Admission:
         if (changed := changes[-1] if is_first_time and changes else open_call.input) is not input:
             input = loads(as_json(changed)) if is_first_time else changed
             arguments = _validate(tool, input, "arguments, as a hook changed them")
-            verdict = self._check_rules(open_call, input, arguments)
+            verdict = self._check_rules(open_call, input | tool.by_parameter(arguments))
 
         assessment = tool.assess(arguments)
         if assessment.refused:
@@ -95,9 +95,9 @@ class Admission:
             else Admitted(open_call, tool, arguments, assessment)
         )
 
-    def _check_rules(self, open_call: OpenCall, input: Json, arguments: Json) -> Verdict | None:
+    def _check_rules(self, open_call: OpenCall, arguments: Json) -> Verdict | None:
         name = open_call.call.name
-        verdict = self._setup.rules.decide(name, self._setup.toolbox.real_names.get(name, name), input | arguments)
+        verdict = self._setup.rules.decide(name, self._setup.toolbox.real_names.get(name, name), arguments)
         if verdict and verdict.decision == "deny":
             raise self._deny(open_call, verdict.reason)
         return verdict

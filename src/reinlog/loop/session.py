@@ -22,7 +22,7 @@ class Session:
         self.redact = redact
         self.listener = listener
         self.mail_taken = 0  # inbox ids up to this one are dropped with the next commit
-        self._lease = lease
+        self.lease = lease
         self._unsaved: list[JournalEvent] = []
         self._spent: list[tuple[int, SpendKey, Spent]] = []
         self.ttl_ms: int | None = None
@@ -52,7 +52,7 @@ class Session:
         state, events, mail_taken = self.state, self._unsaved.copy(), self.mail_taken
         spend, expires_at = state.ledger.session, self.ttl_ms and events[-1].at + self.ttl_ms
         tally = Tally(state.status, state.title, spend.turns, spend.cost_usd, self._spent.copy(), expires_at)
-        await self.store.append(self._lease, events, tally, mail_upto=mail_taken, flush=flush)
+        await self.store.append(self.lease, events, tally, mail_upto=mail_taken, flush=flush)
         # Parallel tools commit at the same time, so another commit may have saved some of these already.
         saved = [event for event in self._unsaved if event.seq <= events[-1].seq]
         del self._unsaved[: len(saved)]
@@ -65,7 +65,7 @@ class Session:
         return await self.store.get_blob(self.id, digest)
 
     async def put_blob(self, data: bytes) -> str:
-        return await self.store.put_blob(self._lease, data)
+        return await self.store.put_blob(self.lease, data)
 
     async def keep(self, parts: list[Prepared]) -> tuple[str, tuple[Media, ...]]:
         """The text of a message or result, cleaned, and its media, stored."""

@@ -17,6 +17,8 @@ _HOST_NAME = re.compile(r"(\w[\w.-]*@)?\w[\w.-]*")
 # What is piped to s_client is sent to the server, where it could do anything.
 _SAYS_NOTHING = (["echo"], ["echo", "Q"], ["echo", "-n"], ["echo", ""])
 
+PathTest = Callable[[str], bool]
+
 
 class Permit(NamedTuple):
     entry: str
@@ -43,15 +45,15 @@ class HostCommands:
         self.programs = {words[0] for words in self._entries.values()}
         self.programs |= {name.split()[0] for name, known in PRESET.items() if known.needs_host and self._has_preset}
 
-    def permit(self, command: Command, fed_by: Command | None, can_read: Callable[[str], bool]) -> Permit:
-        """Raises NotPermitted with the reason. `can_read` says which files the preset may show."""
+    def permit(self, command: Command, fed_by: Command | None, can_read: PathTest, is_hidden: PathTest) -> Permit:
+        """Raises NotPermitted. The preset shows only what `can_read`, and no wildcard matches what `is_hidden`."""
         argv, reading, reason = command.argv, None, ""
         try:
             reading = read_command(argv)
         except NotHarmless as error:
             reason = str(error)
         for entry, words in self._entries.items():
-            if _matches(words, argv, options_are_harmless=reading is not None):
+            if _matches(words, argv, is_hidden, options_are_harmless=reading is not None):
                 return Permit(entry, True, reading is not None and not _speaks(reading, fed_by))
         if not self._has_preset:
             raise NotPermitted(f"{shlex.join(argv)[:100]} matches none of them")
@@ -85,7 +87,7 @@ def _split(entry: str) -> list[str]:
     return words
 
 
-def _matches(words: list[str], argv: list[str], *, options_are_harmless: bool) -> bool:
+def _matches(words: list[str], argv: list[str], is_hidden: PathTest, *, options_are_harmless: bool) -> bool:
     """Argument by argument. A last lone * stands for any number of arguments."""
     if words[-1] == "*":
         words = words[:-1] + ["*"] * (len(argv) - len(words) + 1)
@@ -101,6 +103,7 @@ def _matches(words: list[str], argv: list[str], *, options_are_harmless: bool) -
             or (argument.startswith("-") and not word.startswith("-") and not options_are_harmless)
             or ".." in re.split("[/=]", argument)
             or has_private_name(argument.replace("=", "/"))
+            or any(map(is_hidden, {argument, argument.partition("=")[2] or argument}))
         ):
             return False
     return True

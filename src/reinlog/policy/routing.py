@@ -1,11 +1,11 @@
 """Where a Bash command runs: in the sandbox, on this host, on another, or nowhere."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from reinlog.policy.exposure import is_within
-from reinlog.policy.host_commands import HostCommands, NotPermitted, Permit, is_named_host
+from reinlog.policy.host_commands import HostCommands, NotPermitted, PathTest, Permit, is_named_host
 from reinlog.policy.sandbox import Sandbox
 from reinlog.policy.shell import NotSimple, Script, parse_simple
 from reinlog.policy.workspace import has_private_name
@@ -45,7 +45,7 @@ class Router:
         can_read = self._can_read_remotely if host else (lambda _: True) if is_sandboxed else sandbox.can_read
         try:
             script = parse_simple(command)
-            permits = self._permit(script, can_read)
+            permits = self._permit(script, can_read, has_private_name if host else sandbox.is_hidden)
         except (NotSimple, NotPermitted) as problem:
             why = f"every part must be one of the host commands, and {problem}"
             if is_sandboxed:
@@ -59,9 +59,9 @@ class Router:
         reason = f"runs on {host or 'the host'} by host_commands: {entries}"
         return Route("remote" if host else "host", reason, all(permit.read_only for permit in permits), script, permits)
 
-    def _permit(self, script: Script, can_read: Callable[[str], bool]) -> list[Permit]:
+    def _permit(self, script: Script, can_read: PathTest, is_hidden: PathTest) -> list[Permit]:
         return [
-            self.commands.permit(command, pipeline[index - 1] if index else None, can_read)
+            self.commands.permit(command, pipeline[index - 1] if index else None, can_read, is_hidden)
             for _, pipeline in script
             for index, command in enumerate(pipeline)
         ]

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Collection
+from decimal import Decimal
 from enum import Enum
 from fnmatch import fnmatchcase
 from typing import Literal, NamedTuple
@@ -20,6 +21,7 @@ from reinlog.text import did_you_mean
 _RULE = re.compile(r"([\w*.-]+)(?:\((.*)\))?", re.S)
 # A rule on a path covers every tool that reads it, or every tool that changes it.
 _READERS, _WRITERS = ("Read", "Grep", "Glob"), ("Write", "Edit")
+_NUMBER = re.compile(r"-?\d+(\.\d+)?")
 _URL = re.compile(r"domain:|https?://|\*")
 
 
@@ -59,6 +61,8 @@ class Rule:
             self.parameter, has_value, self.pattern = (part.strip() for part in self.pattern.partition(":"))
             if not has_value or not self.pattern:
                 raise ConfigError(f"permissions: for this tool, write {self.tool}(parameter:pattern), not {text!r}.")
+            if (self.tool, self.parameter) == ("Http", "method"):
+                self.pattern = self.pattern.upper()
         self._wildcard = _wildcard(self.pattern)
         self._start, self._without_arguments = self.pattern.partition("*")[0], self.pattern.removesuffix(" *")
         self.matches_path = self._path_matcher() if self.pattern and self.tool in _READERS + _WRITERS else None
@@ -97,8 +101,14 @@ class Rule:
             return (any if self._forbids else all)(map(self.matches_path, spellings))
         if self.parameter is None:
             return self._matches_url(str(arguments.get("url", "")))
-        value = arguments.get(self.parameter)
-        return bool(self._wildcard.fullmatch(as_text(value)))
+        return self._matches_value(arguments.get(self.parameter))
+
+    def _matches_value(self, value: object) -> bool:
+        if isinstance(value, list | tuple | set | frozenset) and value:
+            return (any if self._forbids else all)(map(self._matches_value, value))
+        if isinstance(value, int | float | Decimal) and not isinstance(value, bool) and _NUMBER.fullmatch(self.pattern):
+            return Decimal(str(value)) == Decimal(self.pattern)
+        return bool(self._wildcard.fullmatch(_as_text(value)))
 
     def _matches_url(self, text: str) -> bool:
         from yarl import URL
@@ -108,8 +118,12 @@ class Rule:
         except ValueError:
             return self._forbids
         if self.pattern.startswith("domain:"):
-            return fnmatchcase((url.host or "").rstrip("."), self.pattern.removeprefix("domain:").lower())
-        return any(self._wildcard.fullmatch(spelling) for spelling in (str(url), url.human_repr()))
+            host, pattern = (url.host or "").rstrip("."), self.pattern.removeprefix("domain:").lower()
+            return fnmatchcase(host, pattern) or fnmatchcase(f"{host}:{url.port}", pattern)
+        spellings = [str(url), url.human_repr()]
+        if self._forbids:  # many servers read // in a path as /
+            spellings += [re.sub("(?<!:)//+", "/", spelling) for spelling in spellings]
+        return any(map(self._wildcard.fullmatch, spellings))
 
     def matches_command(self, text: str) -> bool:
         start = self._start
@@ -130,7 +144,7 @@ class Rule:
         return self.parameter == other.parameter and bool(self.pattern and other._wildcard.fullmatch(self.pattern))
 
 
-def as_text(value: object) -> str:
+def _as_text(value: object) -> str:
     """A validated argument as a rule would spell it."""
     value = value.value if isinstance(value, Enum) else value
     return value if isinstance(value, str) else str(value).lower() if isinstance(value, bool) else str(value)

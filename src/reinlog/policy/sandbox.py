@@ -46,6 +46,11 @@ class Sandbox:
         roots = [str(self._workspace.root), *self._readable]
         return any(is_within(real, root) for root in roots) and not self._workspace.is_unlisted(real)
 
+    def is_hidden(self, path: str) -> bool:
+        """Whether the sandbox would hide this, wherever its links lead."""
+        real = os.path.realpath(os.path.join(self._workspace.root, path))
+        return self._workspace.is_unlisted(real) or (real.startswith("/proc/") and real.endswith(("/environ", "/mem")))
+
     def confinement(self, scratch: str) -> Confinement:
         """This reads the disk, and is made anew for each command: a private file may have appeared."""
         workspace, top = self._workspace, str(self._workspace.root)

@@ -10,9 +10,14 @@ from tree_sitter import Language, Node, Parser
 from reinlog.policy.shell import WORD, unquote
 
 _BASH = Language(tree_sitter_bash.language())
-_SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "eval", "source", ".")
-_WRAPPERS = {"sudo", "doas", "env", "command", "builtin", "exec", "nohup", "nice", "ionice", "time", "timeout"}
-_WRAPPERS |= {"xargs", "stdbuf", "setsid", "watch", "find", "flock", "chroot", "busybox", "su", "ssh"}
+_SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "eval", "trap", "source", ".")
+# These take only options, settings and durations before their command.
+_PLAIN_WRAPPERS = {"sudo", "doas", "env", "command", "builtin", "exec", "nohup", "nice", "ionice", "time", "timeout"}
+_PLAIN_WRAPPERS |= {"xargs", "stdbuf", "setsid", "busybox"}
+_WRAPPERS = _PLAIN_WRAPPERS | {"watch", "find", "flock", "chroot", "su", "ssh"}
+_MAY_TAKE_A_VALUE = re.compile(r"-[\w-]+")
+_PROGRAM = re.compile(r"(?!inf)[A-Za-z_/][^=]*")
+_MOST_WORDS = 50
 _DEEPEST = 3
 UNKNOWN = "\0"  # stands for words that are known only when the command runs
 
@@ -53,7 +58,8 @@ def _words_after_redirects(command: Node) -> list[str]:
 
 
 def _literal(node: Node) -> str:
-    return unquote(text) if WORD.fullmatch(text := _text(node)) else UNKNOWN
+    text = _text(node)
+    return text if text == "-I{}" else unquote(text) if WORD.fullmatch(text) else UNKNOWN
 
 
 def unwrapped(words: list[str], depth: int = _DEEPEST) -> Iterator[list[str]]:
@@ -64,14 +70,27 @@ def unwrapped(words: list[str], depth: int = _DEEPEST) -> Iterator[list[str]]:
     yield [name, *words[1:]]
     if name != words[0]:
         yield words
-    if name in _WRAPPERS:
-        # Any later word may be the command; find's is the one after -exec.
-        for start in range(1, min(len(words), 50)):
-            if name != "find" or words[start - 1].startswith(("-exec", "-ok")):
-                rest = words[start:] + [UNKNOWN] * (name in ("xargs", "find"))
-                yield from possible_commands(rest[0], depth - 1) if " " in rest[0] else _unwrapped_once(rest, depth)
-    else:
+    if name not in _WRAPPERS:
         yield from _run_by_shell(name, words[1:], depth)
+    elif words[:2] not in (["command", "-v"], ["command", "-V"]):
+        yield from _wrapped(name, words, depth)
+
+
+def _wrapped(wrapper: str, words: list[str], depth: int) -> Iterator[list[str]]:
+    """Any later word may be the command, until one surely is. find's is the one after -exec."""
+    is_plain, adds_words = wrapper in _PLAIN_WRAPPERS, wrapper in ("xargs", "find")
+    for start in range(1, min(len(words), _MOST_WORDS)):
+        before, word, name = words[start - 1], words[start], os.path.basename(words[start])
+        if wrapper != "find" or before.startswith(("-exec", "-ok")):
+            rest = words[start:] + [UNKNOWN] * adds_words
+            yield from possible_commands(word, depth - 1) if " " in word else _unwrapped_once(rest, depth)
+            wrapper = name if wrapper == "find" and name in _WRAPPERS else wrapper
+        if name in _WRAPPERS:
+            is_plain, adds_words = is_plain and name in _PLAIN_WRAPPERS, adds_words or name in ("xargs", "find")
+        elif is_plain and _PROGRAM.fullmatch(word) and not _MAY_TAKE_A_VALUE.fullmatch(before):
+            return
+    if len(words) > _MOST_WORDS:
+        yield [UNKNOWN]
 
 
 def _unwrapped_once(words: list[str], depth: int) -> Iterator[list[str]]:
@@ -82,7 +101,7 @@ def _unwrapped_once(words: list[str], depth: int) -> Iterator[list[str]]:
 
 def _run_by_shell(name: str, arguments: list[str], depth: int) -> Iterator[list[str]]:
     if name in _SHELLS:
-        inline = name == "eval" or any(re.fullmatch(r"-\w*c\w*", word) for word in arguments)
+        inline = name in ("eval", "trap") or any(re.fullmatch(r"-\w*c\w*", word) for word in arguments)
         scripts = [" ".join(arguments)] if name == "eval" else [word for word in arguments if not word.startswith("-")]
         if not inline or UNKNOWN in arguments:
             yield [UNKNOWN]  # a file, or standard input

@@ -90,6 +90,11 @@ class Tool(Generic[P, R]):
         validated: Json = self._shape.validate(arguments)
         return validated
 
+    def by_parameter(self, arguments: Json) -> Json:
+        """Validated arguments under the names that the model uses, also where the function takes them as one object."""
+        only: Any = next(iter(arguments.values())) if len(arguments) == 1 else None
+        return arguments | only.model_dump(by_alias=True, warnings=False) if hasattr(only, "model_dump") else arguments
+
     def assess(self, arguments: Json) -> Assessment:
         """What a call with these validated arguments would be. Built-in tools tell their calls apart."""
         return self._assessment

@@ -12,7 +12,7 @@ from reinlog.events import ModelFailed, ModelReplied, ModelRequested, encode
 from reinlog.insight.proxy.requests import Body
 from reinlog.models.frames import loads
 
-_DEFAULT_MAX_TOKENS = 16_000
+_OLD_GPT = re.compile(r"gpt-3|gpt-4(-|$)")  # these refuse a higher limit
 _FOR_AN_HOUR = re.compile(rb'"ttl"\s*:\s*"1h"')
 
 
@@ -30,7 +30,7 @@ class SharedCap:
     async def reserve(
         self, ledger: Ledger, price: Price | None, size: PromptSize, body: Body, data: bytes
     ) -> ModelRequested:
-        wanted = body.max_completion_tokens or body.max_tokens or _DEFAULT_MAX_TOKENS
+        wanted = body.max_completion_tokens or body.max_tokens or (4096 if _OLD_GPT.match(body.model) else 16_000)
         if self.is_set and price is None:
             raise ConfigError(f"the model {body.model!r}, whose price is not known; give it with --prices")
         if price and self.is_set and _FOR_AN_HOUR.search(data):

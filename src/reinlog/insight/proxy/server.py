@@ -15,7 +15,8 @@ from reinlog import events as ev
 from reinlog.budget.prices import OwnPrice, find_tariff
 from reinlog.errors import ConfigError, StoreError
 from reinlog.insight.proxy.caps import OverCap, SharedCap, with_limit
-from reinlog.insight.proxy.conversations import Conversation, Conversations, echo_of
+from reinlog.insight.proxy.conversation import Conversation, echo_of
+from reinlog.insight.proxy.conversations import Conversations
 from reinlog.insight.proxy.requests import Body, decode_body, unbounded_part
 from reinlog.journal import Store
 from reinlog.loop.settlement import INTERRUPTED, Settlement
@@ -95,6 +96,7 @@ class Proxy:
         self._client = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar(), timeout=_TIMEOUT
         )
+        self._releasing = asyncio.create_task(self._conversations.release_idle())
         self._runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=5)
         await self._runner.setup()
         try:
@@ -106,6 +108,7 @@ class Proxy:
 
     async def close(self) -> None:
         await self._runner.cleanup()
+        self._releasing.cancel()
         await self._client.close()
         await self._conversations.close()
 
@@ -115,8 +118,10 @@ class Proxy:
         route, data = request.path.removeprefix("/v1"), await request.read()
         format = _ROUTES.get(route) if request.method == "POST" else None
         if format is None:
-            if self._cap.is_set and request.method == "POST" and not route.endswith("/count_tokens"):
-                return _error(402, f"The cost of {request.path} cannot be bounded, so it is refused under a cap.")
+            if request.method == "POST" and not route.endswith("/count_tokens"):
+                if self._cap.is_set:
+                    return self._refuse(f"The cost of {request.path} cannot be bounded, so it is refused under a cap.")
+                self._report("", f"A request to {request.path} was passed on unrecorded.")
             format = "anthropic" if "anthropic-version" in request.headers else "openai"
             return await self._forward(request, format, route, data, None)
         try:
@@ -151,7 +156,7 @@ class Proxy:
             self._report("", f"A request was passed on unrecorded, because it could not be read: {error}")
             return await self._forward(request, format, route, data, None)
         tap = _Tap((AnthropicAssembler if format == "anthropic" else OpenAIAssembler)(lambda text: None))
-        # Settled before the client has the reply's last bytes, since its next request may follow at once.
+        # Settled with the reply's last frame, not at the connection's end: the next request may follow at once.
         tap.on_end = lambda: self._settle(call, tap, hash(data))
         try:
             if self._cap.is_set:  # the reservation must outlive a crash
@@ -188,6 +193,10 @@ class Proxy:
             reply = tap.assembler.finish()
             sent_ids, echo = echo_of(reply.content)
             outcome = call.settlement.replied(reply, call.estimate)
+            if outcome.estimated and self._cap.is_set:  # unreported thinking may have used the whole reservation
+                outcome.unconfirmed_usd = max(
+                    ev.ZERO, (call.reserved.reserved_usd or ev.ZERO) - (outcome.cost_usd or ev.ZERO)
+                )
             outcome.content = loads(conversation.session.redact(ev.encode(outcome.content).decode()))
             conversation.take_reply(outcome, sent_ids, echo)
 
@@ -231,9 +240,11 @@ class Proxy:
                     tap.status = upstream.status
                 await response.prepare(request)
                 while chunk := await upstream.content.readany():
-                    if tap:
-                        tap.feed(chunk)
-                    await response.write(chunk)
+                    try:
+                        await response.write(chunk)
+                    finally:
+                        if tap:
+                            tap.feed(chunk)
         except (aiohttp.ClientError, OSError) as error:
             never_sent = isinstance(error, (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError))
             message = f"The proxy {'cannot reach' if never_sent else 'lost its connection to'} {endpoint.shown_url}."

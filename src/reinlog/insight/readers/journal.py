@@ -27,6 +27,7 @@ class _Reader:
         self._replies = self._prompts = 0
         self._calls: dict[str, tuple[ToolUse, ev.Json]] = {}
         self._change, self._compacted = "", False
+        self._polls: dict[tuple[str, int], list[ToolUse]] = {}
 
     def add(self, event: ev.JournalEvent) -> None:
         trace = self.trace
@@ -39,6 +40,8 @@ class _Reader:
                 use, arguments = self._calls.pop(event.call_id)
                 whole = (event.blob or event.content, event.media) if event.blob or event.media else None
                 use.finish(event.status, event.content, arguments, whole)
+                if event.polling and event.status == "ok":
+                    self._polled(use)
             case ev.ModelFailed():
                 self._step(event, self._replies + 1).error = event.message
             case ev.UserMessage():
@@ -57,6 +60,14 @@ class _Reader:
                 trace.agent = event.agent or ""
             case ev.Forked():
                 trace.steps.clear()  # they were paid for in the original
+
+    def _polled(self, use: ToolUse) -> None:
+        """Polls that ended in a new answer were no repeats, so each gets an identity of its own."""
+        earlier = self._polls.setdefault((use.name, use.identity), [])
+        while earlier and earlier[0].outcome != use.outcome:
+            waited = earlier.pop()
+            waited.identity = id(waited)
+        earlier.append(use)
 
     def _step(self, event: ev.ModelReplied | ev.ModelFailed, number: int) -> Step:
         cost = None if event.cost_usd is None else to_pico(event.cost_usd)

@@ -1,6 +1,7 @@
 """The simple recorder format: one object for a session, with a list of steps."""
 
 import json
+import re
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
@@ -14,6 +15,7 @@ from reinlog.events import Usage
 from reinlog.insight.trace import Reading, Step, ToolUse, Trace
 
 Tokens = Annotated[int, Meta(ge=0)]
+_NEXT_SESSION = re.compile(r"\n\{")
 
 
 class _ToolUse(Struct):
@@ -23,7 +25,7 @@ class _ToolUse(Struct):
 
 class _Step(Struct):
     ts: float | str | None = None
-    latency_ms: float | None = None
+    latency_ms: Annotated[float, Meta(ge=0, le=1e12)] | None = None
     input_tokens: Tokens | None = None
     output_tokens: Tokens | None = None
     stop_reason: str | None = None
@@ -41,10 +43,13 @@ def read_file(path: Path, reading: Reading) -> Iterator[Trace]:
         try:
             value, position = json.JSONDecoder().raw_decode(text, position)
         except (ValueError, RecursionError) as error:
-            if (value := _what_is_left(text[position:])) is None and not found:
+            # A cut line ends where the next session starts.
+            following = _NEXT_SESSION.search(text, position)
+            end = following.start() + 1 if following else len(text)
+            if (value := _what_is_left(text[position:end].rstrip())) is None and not found and not following:
                 raise ConfigError(f"{path} is not valid JSON: {error}.") from None
             reading.skipped["unreadable lines"] += 1
-            position = len(text)
+            position = end
         for session in value if isinstance(value, list) else [value] if value else []:
             if isinstance(session, dict) and isinstance(session.get("steps"), list):
                 found += 1
@@ -77,7 +82,7 @@ def _trace(session: dict[str, Any], path: Path, reading: Reading) -> Trace:
         try:
             record = msgspec.convert(given, _Step, strict=False)
             at = _milliseconds(record.ts) or saved_at
-            if record.error is None and (record.input_tokens is None or record.output_tokens is None):
+            if not record.error and (record.input_tokens is None or record.output_tokens is None):
                 raise ValueError
         except (ValueError, OverflowError):
             reading.skipped["unknown records"] += 1
@@ -85,7 +90,7 @@ def _trace(session: dict[str, Any], path: Path, reading: Reading) -> Trace:
         usage = Usage(record.input_tokens or 0, record.output_tokens or 0)
         step = Step(number, at, model, usage, reading.cost(model, at, usage), stop_reason=record.stop_reason or "")
         step.latency_ms = None if record.latency_ms is None else round(record.latency_ms)
-        step.error = "" if record.error is None else f"{record.code or ''} {record.error}".strip()
+        step.error = f"{record.code or ''} {record.error}".strip() if record.error else ""
         step.tools = [
             ToolUse(use.name, f"({use.input_size} bytes)", use.input_size or 0) for use in record.tool_uses or ()
         ]
@@ -93,6 +98,8 @@ def _trace(session: dict[str, Any], path: Path, reading: Reading) -> Trace:
             trace.steps[-1].prompt + (not trace.steps[-1].tools and not trace.steps[-1].error) if trace.steps else 0
         )
         trace.steps.append(step)
+    if isinstance(total := session.get("total_input"), int) and total > sum(step.usage.input for step in trace.steps):
+        reading.skipped["totals that the steps do not add up to"] += 1
     return trace
 
 
