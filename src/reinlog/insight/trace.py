@@ -13,6 +13,7 @@ from reinlog.loop.guard import canonical, without_arguments
 from reinlog.text import one_line
 
 _PREVIEW = 120
+_QUARTER_HOUR_MS = 900_000  # no price changes within one
 
 
 class ToolUse(Struct, gc=False):
@@ -78,10 +79,11 @@ class Reading:
         self.model = model  # for logs that name none
         self.detailed = detailed  # a cost report needs no arguments or results
         self.skipped: Counter[str] = Counter()
-        self._tariff = cache(lambda name: find_tariff(name, own_prices=prices))
+        tariff = cache(lambda name: find_tariff(name, own_prices=prices))
+        self._price = cache(lambda name, quarter: tariff(name).at(quarter * _QUARTER_HOUR_MS / 1000))
 
     def price(self, model: str, at: int) -> Price | None:
-        return self._tariff(model).at(at / 1000)
+        return self._price(model, at // _QUARTER_HOUR_MS)
 
     def cost(self, model: str, at: int, usage: Usage) -> int | None:
         price = self.price(model, at)
