@@ -32,7 +32,7 @@ def provider():
 
 @pytest.fixture
 def quick_retries(monkeypatch):
-    monkeypatch.setattr("reinlog.loop.backoff._FIRST_WAIT", 0.001)
+    monkeypatch.setattr("reinlog.models.backoff._FIRST_WAIT", 0.001)
     monkeypatch.setattr("reinlog.tools.outcome._RETRY_PAUSE_SECONDS", 0.001)
 
 

@@ -7,7 +7,7 @@ from double import Provider, Raw, Refuse, Say, use
 from helpers import last_message, lookup, of_type, text_of, until
 
 from reinlog import tool
-from reinlog.loop.backoff import Backoff
+from reinlog.models.backoff import Backoff
 from reinlog.models.faults import ModelFault, fault_from_error
 
 HALF = "Half of an answer that must never be returned"
@@ -70,7 +70,7 @@ def test_default_retries_outlast_a_minute_and_then_end(make_agent, monkeypatch):
     now, waits = [1.0], []
     backoff = Backoff(make_agent().retry_timeout, 1)
     with monkeypatch.context() as patch:
-        patch.setattr("reinlog.loop.backoff.time", type("Clock", (), {"monotonic": lambda: now[0]}))
+        patch.setattr("reinlog.models.backoff.time", type("Clock", (), {"monotonic": lambda: now[0]}))
         while (wait := backoff.wait_after(ModelFault("transient", "down"))) is not None:
             now[0] += wait
             waits.append(wait)

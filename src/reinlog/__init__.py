@@ -2,7 +2,16 @@
 
 from reinlog.agent import Agent
 from reinlog.agent_file import load_agent
-from reinlog.errors import ConfigError, ReinlogError, SessionBusyError, SessionError, StoreError, ToolError
+from reinlog.errors import (
+    ConfigError,
+    EmbeddingError,
+    ReinlogError,
+    SessionBusyError,
+    SessionError,
+    StoreError,
+    ToolError,
+)
+from reinlog.memory import Hit, Memory
 from reinlog.policy.hooks import HookMatcher
 from reinlog.result import PendingCall, Result, ToolCall
 from reinlog.tools.attachments import Attachment
@@ -13,7 +22,10 @@ __all__ = [
     "Agent",
     "Attachment",
     "ConfigError",
+    "EmbeddingError",
+    "Hit",
     "HookMatcher",
+    "Memory",
     "PendingCall",
     "ReinlogError",
     "Result",

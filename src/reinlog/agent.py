@@ -10,6 +10,7 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, Self, TypedDict, TypeVar, Unpack
 
+from reinlog.checks import check_id, convert_setting
 from reinlog.errors import ConfigError
 from reinlog.events import JournalEvent, LiveEvent, UserMessage
 from reinlog.journal import open_store
@@ -18,8 +19,9 @@ from reinlog.loop.fork import fork_session
 from reinlog.loop.run import run_session
 from reinlog.loop.session import Listener
 from reinlog.loop.setup import Setup, refuse_unbounded
+from reinlog.memory import erasure
 from reinlog.result import Result
-from reinlog.settings import Settings, convert_setting
+from reinlog.settings import Settings
 from reinlog.tools.attachments import Attachable, Prepared, is_url, prepare
 
 T = TypeVar("T")
@@ -109,8 +111,14 @@ class Agent(Settings):
         return new_id
 
     async def delete(self, session_id: str) -> None:
-        """Remove a session, with the content that only it used."""
+        """Remove a session, with the content that only it used and the memories that came from it."""
         await self._store.delete(session_id)
+        await erasure.erase_orphans(self._store)
+
+    async def delete_user(self, user: str) -> int:
+        """Remove a user's sessions and their private memory. Says how many sessions there were."""
+        await self._store.open()
+        return await erasure.delete_user(self._store, user, self.memory.options.file if self.memory else None)
 
     async def prepare(self) -> None:
         """Check the key and databases, load a local model and start MCP servers. Every run does this first."""
@@ -176,12 +184,6 @@ class Agent(Settings):
 
 def new_session_id() -> str:
     return os.urandom(8).hex()
-
-
-def check_id(name: str, value: str | None) -> str | None:
-    if value is not None and not (isinstance(value, str) and 0 < len(value) <= 256 and value.isprintable()):
-        raise ConfigError(f"{name} must be 1 to 256 printable characters, not {value!r:.80}.")
-    return value
 
 
 def _check_prompt(prompt: object) -> str:

@@ -1,5 +1,6 @@
 """Agents defined in TOML."""
 
+import inspect
 import os
 import re
 import sys
@@ -12,11 +13,13 @@ from typing import Any
 import msgspec
 
 from reinlog.agent import Agent
+from reinlog.checks import convert_setting
 from reinlog.errors import ConfigError
 from reinlog.events import Json
+from reinlog.memory import Memory
 from reinlog.models.endpoint import read_environment
 from reinlog.policy.hooks import HookMatcher
-from reinlog.settings import Settings, convert_setting
+from reinlog.settings import Settings
 from reinlog.text import did_you_mean
 
 KEYS = [setting.name for setting in fields(Settings)]
@@ -34,6 +37,7 @@ _EXPANDED = (
     "databases",
     "http_hosts",
     "mcp_servers",
+    "memory",
 )
 _VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
 _REFERENCE = re.compile(r"(.+\.py):(\w+)")
@@ -49,12 +53,35 @@ def load_agent(path: str | os.PathLike[str], **overrides: Any) -> Agent:
             settings.pop(key, None)
         files = _Files(folder)
         files.resolve(settings)
+        if "memory" in settings:
+            settings["memory"] = _memory(settings["memory"], {"store": (settings | overrides).get("store")}, {})
         settings.setdefault("name", path.stem)
         agent = Agent(**settings | overrides)
         agent.protect(path, *files.used)
         return agent
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from error.__cause__
+
+
+def load_memory(path: str | os.PathLike[str], **overrides: Any) -> Memory:
+    """The memory of the agent that a TOML file describes, without the rest of it."""
+    try:
+        settings = {key: value for key, value in _read(Path(path)).items() if key in ("memory", "store")}
+        if "memory" not in settings:
+            raise ConfigError("it has no [memory] table.")
+        _Files(Path(path).resolve().parent).resolve(settings)
+        return _memory(settings["memory"], {"store": settings.get("store")}, overrides)
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {error}") from None
+
+
+def _memory(table: object, defaults: Json, overrides: Json) -> Memory:
+    given, keys = convert_setting("memory", table, dict[str, Any]), inspect.signature(Memory).parameters
+    for key in given.keys() - keys:
+        raise ConfigError(
+            f"memory: unknown key {key!r}.{did_you_mean(key, keys) or ' The keys are: ' + ', '.join(keys)}"
+        )
+    return Memory(**defaults | given | overrides)
 
 
 def read_table(path: Path) -> Json:
@@ -105,6 +132,10 @@ class _Files:
                 return None
             case "workspace" | "store", _:
                 return self._path(value)
+            case "memory", dict():
+                return {name: self._value(name, inner) for name, inner in value.items()}
+            case "vectors", str() if ":" in value:
+                return f"{value.partition(':')[0]}:{self._path(value.partition(':')[2])}"
             case "tools", list():
                 return [self._object(entry) for entry in value]
             case "output", str():

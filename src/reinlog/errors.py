@@ -25,5 +25,13 @@ class StaleOwnerError(StoreError):
     """Another run took the session over, so this one may no longer write to it."""
 
 
+class VectorsError(StoreError):
+    """Chroma or Qdrant cannot be used. The store itself is intact."""
+
+
+class EmbeddingError(ReinlogError):
+    """An embeddings endpoint failed, or the budget has no room for the call. What was added before it is kept."""
+
+
 class ToolError(ReinlogError):
     """Raise this in a tool to give the model an error in your own words."""

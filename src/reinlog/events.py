@@ -23,7 +23,9 @@ Subtype = Literal[
 ]
 Purpose = Literal["turn", "wrap_up", "summary"]
 CallStatus = Literal["ok", "error", "invalid", "denied", "unknown"]
-NoticeKind = Literal["loop", "wrap_up", "cut_off", "misfire", "empty", "repair", "continue", "hook", "stop_hook"]
+NoticeKind = Literal[
+    "loop", "wrap_up", "cut_off", "misfire", "empty", "repair", "continue", "hook", "stop_hook", "recall"
+]
 Effect = Literal["none", "idempotent", "once"]
 
 ZERO = Decimal(0)
@@ -89,6 +91,13 @@ class Call(Value, frozen=True):
     malformed: str | None = None  # the arguments as sent, when they were not a JSON object
 
 
+class Note(Value, frozen=True):
+    """An entry of a session's notes. Empty text deletes it."""
+
+    text: str
+    expires_at: int | None = None  # Unix time in milliseconds
+
+
 class Event(Struct, kw_only=True, omit_defaults=True, tag_field="type", gc=False):
     seq: int = 0  # position in the session, from 1
     at: int = 0  # Unix time in milliseconds
@@ -147,6 +156,23 @@ class Notice(Event, tag="notice"):
 
     kind: NoticeKind
     text: str
+
+
+class Recalled(Event, tag="recalled"):
+    """What long-term memory had for the latest message; often nothing."""
+
+    text: str = ""
+    keys: tuple[str, ...] = ()  # of the items in it
+    problem: str = ""
+
+
+class EmbeddingCharged(Event, tag="embedding_charged"):
+    """Comes in pairs: the first holds a call's worst case as unconfirmed, and the second gives that back."""
+
+    model: str
+    tokens: int = 0
+    cost_usd: Decimal | None = ZERO  # None when the price is unknown
+    unconfirmed_usd: Decimal = ZERO
 
 
 class ResultsClipped(Event, tag="results_clipped"):
@@ -218,6 +244,7 @@ class ToolFinished(Event, tag="tool_finished"):
     blob: str = ""  # the whole result, when `content` is only its head and tail
     polling: bool = False
     duration_ms: int = 0
+    notes: dict[str, Note] = {}  # those that the call set
 
 
 class PolicyDecided(Event, tag="policy_decided"):
@@ -259,6 +286,8 @@ JournalEvent = (
     | RunStarted
     | GenerationStarted
     | Notice
+    | Recalled
+    | EmbeddingCharged
     | ResultsClipped
     | ModelRequested
     | ModelReplied

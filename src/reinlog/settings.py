@@ -1,19 +1,18 @@
 """An agent's settings: the keyword arguments of `Agent` and the keys of an agent file."""
 
 import os
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
-from decimal import Decimal
 from typing import Annotated, Any, Literal
 
-import msgspec
 from msgspec import Meta
 
+from reinlog.budget.given import DEFAULT_CAP, read_cap
 from reinlog.budget.ledger import Caps
-from reinlog.budget.money import Dollars, to_pico
-from reinlog.budget.prices import OwnPrice
+from reinlog.budget.money import Dollars
+from reinlog.checks import convert_setting
 from reinlog.errors import ConfigError
+from reinlog.memory import Memory
 from reinlog.models.base import Effort, Model, Thinking
 from reinlog.policy.hooks import HookMatcher
 
@@ -22,17 +21,13 @@ Count = Annotated[int, Meta(ge=1)]
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 
 
-class _Default(float):
-    """Tells the default cap from the same number set by the user."""
-
-
-DEFAULT_CAP = _Default(5)
 # These hold objects, and are checked where they are resolved.
 _RESOLVED_ELSEWHERE = {
     "model",
     "tools",
     "output",
     "hooks",
+    "memory",
     "prices",
     "max_budget_usd",
     "max_session_usd",
@@ -55,6 +50,7 @@ class Settings:
     tools: Sequence[ToolSetting] = ()
     workspace: str | os.PathLike[str] = "."
     output: Any = None
+    memory: Memory | None = None
     secrets: Sequence[str] = field(default=(), repr=False)
 
     hooks: Mapping[str, Sequence[HookMatcher]] | None = None
@@ -90,6 +86,8 @@ def check_types(settings: Settings) -> None:
             convert_setting(setting.name, value, setting.type)
     if not isinstance(settings.model, (str, Model)):
         raise ConfigError("model must be a name, such as 'claude-sonnet-5-6'.")
+    if not isinstance(settings.memory, Memory | None):
+        raise ConfigError('memory must be a Memory, such as Memory(namespace="shop").')
     for name, path in (("workspace", settings.workspace), ("store", settings.store or "")):
         if not isinstance(path, (str, os.PathLike)):
             raise ConfigError(f"{name} must be a path.")
@@ -98,36 +96,6 @@ def check_types(settings: Settings) -> None:
 
 
 def read_caps(settings: Settings) -> Caps:
-    return Caps(_cap("max_budget_usd", settings.max_budget_usd), _cap("max_session_usd", settings.max_session_usd))
-
-
-def read_prices(settings: Settings) -> dict[str, OwnPrice]:
-    prices = {}
-    for model, price in convert_setting("prices", settings.prices or {}, dict[str, dict[str, Any]]).items():
-        plain = {key: float(value) if isinstance(value, Decimal) else value for key, value in price.items()}
-        prices[model] = convert_setting(f"prices[{model!r}]", plain, OwnPrice)
-    return prices
-
-
-def duration_ms(name: str, value: str | float) -> int:
-    """From seconds, or from text such as "7d"."""
-    if not isinstance(value, str):
-        return round(value * 1000)
-    if not (found := re.fullmatch(r"(\d{1,8}(?:\.\d+)?) ?([smhdw])", value.strip())):
-        raise ConfigError(f"{name} must be a number with s, m, h, d or w, such as 7d, not {value!r}.")
-    return round(float(found[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}[found[2]] * 1000)
-
-
-def convert_setting(name: str, value: Any, expected: Any) -> Any:
-    try:
-        return msgspec.convert(value, expected)
-    except msgspec.ValidationError as error:
-        raise ConfigError(f"{name}: {str(error).replace('`', '')}.") from None
-
-
-def _cap(name: str, dollars: Dollars | None) -> int | None:
-    if dollars is None:
-        return None
-    if isinstance(dollars, bool) or not isinstance(dollars, (int, float, Decimal)) or not 0 <= float(dollars) < 1e15:
-        raise ConfigError(f"{name} must be a number of dollars, 0 or more, not {dollars!r}.")
-    return to_pico(dollars)
+    return Caps(
+        read_cap("max_budget_usd", settings.max_budget_usd), read_cap("max_session_usd", settings.max_session_usd)
+    )

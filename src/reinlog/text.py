@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Iterable
 from difflib import get_close_matches
 from urllib.parse import unquote
@@ -14,6 +15,11 @@ _SHORTEST_SECRET = 8
 def well_formed(text: str) -> str:
     """Replace lone surrogates, which neither UTF-8 nor any provider accepts."""
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def composed(text: str) -> str:
+    """Vietnamese is typed and saved both composed and decomposed. Text that is compared must be one of them."""
+    return text if text.isascii() else unicodedata.normalize("NFC", well_formed(text))
 
 
 def head_and_tail(text: str, limit: int, note: str = "") -> str:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from reinlog.budget.money import format_dollars, to_dollars, to_pico
 from reinlog.budget.prices import Price, Rates
-from reinlog.events import ModelFailed, ModelReplied, ModelRequested, Usage
+from reinlog.events import EmbeddingCharged, ModelFailed, ModelReplied, ModelRequested, Usage
 
 MIN_MAX_TOKENS = 1_024
 UNPRICED_TOKEN_LIMIT = 5_000_000
@@ -73,6 +73,12 @@ class Ledger:
                 spend.usage += usage
             if request.reserved_usd is None:
                 spend.unpriced_tokens += tokens
+
+    def charge(self, event: EmbeddingCharged) -> None:
+        for spend in (self.prompt, self.session):
+            spend.confirmed += to_pico(event.cost_usd or 0)
+            spend.unconfirmed += to_pico(event.unconfirmed_usd)
+            spend.unpriced_tokens += event.tokens if event.cost_usd is None else 0
 
     def reserve(
         self, caps: Caps, price: Price | None, prompt_bound: int, wanted: int, least: int, *, hold_back: bool

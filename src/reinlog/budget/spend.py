@@ -8,7 +8,7 @@ from functools import lru_cache
 from msgspec.structs import astuple
 
 from reinlog.budget.money import to_pico
-from reinlog.events import ModelFailed, ModelReplied, Usage
+from reinlog.events import EmbeddingCharged, ModelFailed, ModelReplied, Usage
 from reinlog.journal import SpendKey, Spent
 
 # The prompt sizes beyond which some model is dearer.
@@ -28,6 +28,12 @@ def spend_key(at: int, agent: str, model: str, tools: Iterable[str], prompt: int
 
 def one_call(usage: Usage, cost: int | None, unconfirmed: int = 0) -> Spent:
     return Spent(1, cost or 0, unconfirmed, cost is None, *astuple(usage))
+
+
+def spent_on_embedding(event: EmbeddingCharged, agent: str) -> tuple[SpendKey, Spent]:
+    cost = None if event.cost_usd is None else to_pico(event.cost_usd)
+    spent = one_call(Usage(event.tokens), cost, to_pico(event.unconfirmed_usd))
+    return spend_key(event.at, agent, event.model, (), 0), spent._replace(calls=int(event.tokens > 0))
 
 
 def spent_by(outcome: ModelReplied | ModelFailed) -> Spent | None:

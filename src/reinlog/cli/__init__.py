@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from cyclopts import App, CycloptsError, Parameter
 
-from reinlog.cli import analyze, cost, proxy, recordings, run, sessions
+from reinlog.cli import analyze, cost, memory, proxy, recordings, run, sessions
 from reinlog.cli.terminal import Exit, printable
 from reinlog.errors import ReinlogError
 from reinlog.text import well_formed
@@ -30,6 +30,8 @@ _COMMANDS += [sessions.approve, sessions.deny, sessions.cancel, analyze.analyze,
 _COMMANDS += [recordings.replay, recordings.fork, recordings.export, sessions.prune, proxy.proxy]
 for _command in _COMMANDS:
     app.command(_command, sort_key=len(list(app)))
+memory.app.sort_key = len(list(app))
+app.command(memory.app)
 
 
 def main() -> None:

@@ -10,13 +10,13 @@ from typing import Any
 
 from reinlog.budget.money import format_dollars
 from reinlog.budget.prices import find_tariff
+from reinlog.checks import duration_ms
 from reinlog.cli.analyze import print_caveats
 from reinlog.cli.sessions import StoreFlag, with_store
 from reinlog.cli.sources import PricesFlag, is_path, own_prices
 from reinlog.cli.tables import print_table
 from reinlog.cli.terminal import print_json, say
 from reinlog.errors import ConfigError
-from reinlog.settings import duration_ms
 
 _TOKENS = {
     "INPUT": "input_tokens",

@@ -60,6 +60,8 @@ class LiveView:
                 self._note(f"{event.message} Retrying in {event.retry_in:.1f} s.", "yellow")
             case ev.PolicyDecided(decision="note"):
                 self._note(event.reason, "yellow")
+            case ev.Recalled() if event.keys or event.problem:
+                self._note(f"[items recalled from memory: {len(event.keys)}] {event.problem}".strip())
             case ev.Notice():
                 self._note(one_line(event.text, 160), "yellow")
             case ev.GenerationStarted() if event.reason in _GENERATIONS:

@@ -7,7 +7,8 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-from reinlog.agent import check_id, new_session_id
+from reinlog.agent import new_session_id
+from reinlog.checks import check_id
 from reinlog.cli.agents import AgentFlags, build_agent, rebuild_agent
 from reinlog.cli.run import run
 from reinlog.cli.sessions import StoreFlag, with_store

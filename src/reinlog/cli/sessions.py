@@ -9,6 +9,7 @@ from typing import Annotated, TypeVar
 from cyclopts import Parameter, validators
 
 from reinlog.budget.money import format_dollars
+from reinlog.checks import duration_ms
 from reinlog.cli.audit import decisions, print_audit
 from reinlog.cli.tables import print_table
 from reinlog.cli.terminal import command_line, print_json, say
@@ -16,7 +17,7 @@ from reinlog.cli.transcript import print_transcript
 from reinlog.errors import ConfigError, SessionError
 from reinlog.journal import Store, open_store
 from reinlog.loop import inbox
-from reinlog.settings import duration_ms
+from reinlog.memory import erasure
 from reinlog.text import one_line
 
 T = TypeVar("T")
@@ -123,19 +124,27 @@ def cancel(session_id: str, /, *, store: StoreFlag = None) -> None:
     say(f"Asked session {session_id} to stop.")
 
 
-def prune(session_id: str | None = None, /, *, older_than: str | None = None, store: StoreFlag = None) -> None:
-    """Delete one session, or all that have not been used for a while, with the content that only they used.
+def prune(
+    session_id: str | None = None, /, *, older_than: str | None = None, user: str | None = None, store: StoreFlag = None
+) -> None:
+    """Delete sessions, with the content that only they used and the memories that came from them.
 
     Args:
         session_id: The one session to delete.
         older_than: An age, such as 7d or 12h. Sessions that are running or wait for a person are kept.
+        user: All of this user's sessions, and their private memory.
     """
-    if (session_id is None) == (older_than is None):
-        raise ConfigError("Give a session, or --older-than.")
-    if session_id:
-        with_store(store, lambda opened: opened.delete(session_id))
-        say(f"Deleted session {session_id}.")
-    else:
-        before = int(time.time() * 1000) - duration_ms("--older-than", older_than or "")
-        count = with_store(store, lambda opened: opened.prune(before))
-        say(f"Deleted {count:,} session{'s' * (count != 1)}.")
+    if [session_id, older_than, user].count(None) != 2:
+        raise ConfigError("Give a session, --older-than or --user.")
+
+    async def work(opened: Store) -> str:
+        if session_id is not None:
+            await opened.delete(session_id)
+        elif user is not None:
+            count = await erasure.delete_user(opened, user)
+        else:
+            count = await opened.prune(int(time.time() * 1000) - duration_ms("--older-than", older_than or ""))
+        await erasure.erase_orphans(opened)
+        return f"session {session_id}" if session_id else f"{count:,} session{'s' * (count != 1)}"
+
+    say(f"Deleted {with_store(store, work)}{f', and the private memory of {user}' * bool(user)}.")

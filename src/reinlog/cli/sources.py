@@ -2,28 +2,30 @@
 
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from cyclopts import Parameter
 
 from reinlog.agent_file import read_table
+from reinlog.budget.given import read_prices
 from reinlog.budget.prices import OwnPrice
 from reinlog.cli.sessions import with_store
 from reinlog.errors import ConfigError, SessionError
-from reinlog.settings import Settings, read_prices
 
 PricesFlag = Annotated[Path | None, Parameter(help="A TOML file with a [prices] table, such as an agent file.")]
 
 
-def own_prices(path: Path | None) -> dict[str, OwnPrice]:
-    if path is None:
-        return {}
+def price_table(path: Path) -> Any:
     try:
         if "prices" not in (table := read_table(path)):
             raise ConfigError("it has no [prices] table.")
-        return read_prices(Settings(prices=table["prices"]))
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from None
+    return table["prices"]
+
+
+def own_prices(path: Path | None) -> dict[str, OwnPrice]:
+    return read_prices(price_table(path) if path else {})
 
 
 def is_path(source: str, store: str | None) -> bool:

@@ -56,6 +56,9 @@ def _lines(event: ev.JournalEvent, state: State, full: bool) -> Iterator[tuple[s
         case ev.ModelFailed():
             lost = f" Up to {format_dollars(event.unconfirmed_usd)} unconfirmed." if event.unconfirmed_usd else ""
             yield f"[failed call] {event.message}{lost}", "yellow"
+        case ev.Recalled() if event.keys or event.problem:
+            yield f"[items recalled from memory: {len(event.keys)}] {event.problem}".strip(), "dim"
+            yield from ((block(line), "dim") for line in event.text.split("\n")[1:])
         case ev.Notice():
             yield event.text, "yellow"
         case ev.PolicyDecided() if event.stage != "call":

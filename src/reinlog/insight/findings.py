@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from reinlog.budget.prices import Rates
 from reinlog.insight.repeats import find_loops
-from reinlog.insight.trace import Reading, Step, Trace
+from reinlog.insight.trace import EMBEDDING, Reading, Step, Trace
 
 Kind = Literal["loop", "validation_retry", "repeated_read", "failed_call", "cache_miss", "large_result", "slow_step"]
 
@@ -55,7 +55,7 @@ class Waste:
         self._missed: set[int] = set()
         threads = defaultdict(list)
         for step in trace.steps:
-            if not step.error:
+            if not step.error and step.thread != EMBEDDING:
                 threads[step.thread].append(step)
         self._threads = list(threads.values())
         searches = [self._loops, self._cache_misses, self._retries, self._repeated_reads, self._failures]

@@ -31,7 +31,15 @@ from reinlog.tools.context import AnyContext
 from reinlog.tools.definition import AnyTool, Tool
 from reinlog.tools.outcome import Outcome
 
-_FROM_OUTSIDE = (ev.SessionStarted, ev.Forked, ev.RunStarted, ev.ApprovalDecided, ev.CancelRequested, ev.ModelFailed)
+_FROM_OUTSIDE = (
+    ev.SessionStarted,
+    ev.Forked,
+    ev.RunStarted,
+    ev.ApprovalDecided,
+    ev.CancelRequested,
+    ev.ModelFailed,
+    ev.Recalled,
+)
 
 
 async def replay(
@@ -92,6 +100,8 @@ class _Comparing(Session):
         tape = self._tape
         if isinstance(event, ev.ToolStarted):
             self._check_input(event.call_id)
+        if isinstance(event, ev.EmbeddingCharged):  # by a tool that runs for real
+            return None
         if isinstance(event, INCIDENTAL):
             event.seq = self.state.seq
             return self.state.apply(event)
@@ -165,7 +175,7 @@ class _Replay:
         self._run: Run | None = None
         self._setup = setup = copy.copy(real)
         setup.settings = Settings(**{field.name: getattr(real.settings, field.name) for field in fields(Settings)})
-        setup.settings.retry_timeout, setup.caps = 0, real.check_caps()
+        setup.settings.retry_timeout, setup.caps, setup.recalls = 0, real.check_caps(), False
         setup.model = _RecordedModel(real.model, self._tape, recording)
         self._session = _Comparing(recording, setup, self._tape, run_tools)
         runs = [event for event in recording.events if isinstance(event, ev.RunStarted)]
@@ -221,7 +231,9 @@ class _Replay:
     async def _play(self) -> None:
         tape, session = self._tape, self._session
         while (event := tape.peek()) is not None:
-            if self._is_from_outside(event):
+            if charge := tape.find(ev.EmbeddingCharged):  # it bears only on the next reservation
+                session.accept(charge)
+            elif self._is_from_outside(event):
                 if isinstance(event, ev.RunStarted):
                     await self._end_run()
                 self._accept(event)

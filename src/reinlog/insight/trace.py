@@ -12,6 +12,7 @@ from reinlog.events import CallStatus, Usage
 from reinlog.loop.guard import canonical, without_arguments
 from reinlog.text import one_line
 
+EMBEDDING = "embedding"  # the thread of such calls, which have no context
 _PREVIEW = 120
 _QUARTER_HOUR_MS = 900_000  # no price changes within one
 

@@ -96,6 +96,10 @@ class Database:
                 connection.execute(f"PRAGMA user_version={FORMAT_VERSION}")
         connection.execute("PRAGMA busy_timeout=0")
 
+    @property
+    def is_busy(self) -> bool:
+        return self._lock.locked()
+
     async def read(self, work: Work[T], *, bulk: bool = False) -> T:
         return await self._patiently(work, False, bulk)
 

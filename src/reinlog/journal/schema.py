@@ -1,10 +1,13 @@
 """The SQLite tables, as migrations that are only ever appended to."""
 
+from reinlog.journal.store import Spent
+
 APPLICATION_ID = int.from_bytes(b"rnlg")
 
 # An event's row id is its session's key in the high bits and its position in the low ones. One b-tree then keeps
 # each session together and in order, and an append touches no index.
 SEQ_BITS = 24
+MEMORY_SEQ_BITS = 32
 
 MIGRATIONS = [
     [
@@ -27,6 +30,34 @@ MIGRATIONS = [
             calls INTEGER, cost INTEGER, unconfirmed INTEGER, unpriced INTEGER, input INTEGER, output INTEGER,
             cache_read INTEGER, cache_write INTEGER, cache_write_1h INTEGER, web_searches INTEGER,
             PRIMARY KEY (day, agent, model, tools, band)) WITHOUT ROWID""",
+        # Where a session's memories are, perhaps in another file. A link outlives its session until they are erased.
+        """CREATE TABLE memory_links (
+            origin TEXT, store TEXT, session INTEGER, PRIMARY KEY (origin, store)) WITHOUT ROWID""",
+        "CREATE INDEX memory_links_by_session ON memory_links (session)",
+        """CREATE TABLE memory_settings (
+            id TEXT NOT NULL, embedder TEXT NOT NULL, generation INTEGER NOT NULL, dimensions INTEGER NOT NULL,
+            vectors TEXT NOT NULL)""",
+        # A process that has cached a space catches up from `last_seq`, and starts again when `epoch` changes.
+        """CREATE TABLE memory_spaces (
+            key INTEGER PRIMARY KEY AUTOINCREMENT, namespace TEXT NOT NULL, owner TEXT NOT NULL,
+            last_seq INTEGER NOT NULL DEFAULT 0, epoch INTEGER NOT NULL DEFAULT 0, UNIQUE (owner, namespace))""",
+        # As with events, `row` is the space's key in the high bits and a position in the low ones.
+        """CREATE TABLE memories (
+            row INTEGER PRIMARY KEY, space INTEGER NOT NULL, generation INTEGER NOT NULL, lineage INTEGER,
+            replaced_at INTEGER, id TEXT NOT NULL, kind TEXT NOT NULL, at INTEGER NOT NULL, origin TEXT,
+            edition INTEGER, digest INTEGER, thread INTEGER NOT NULL, speaker TEXT NOT NULL, day INTEGER NOT NULL,
+            traits INTEGER NOT NULL, metadata TEXT NOT NULL, words BLOB NOT NULL, vector BLOB, text TEXT NOT NULL)""",
+        "CREATE INDEX memories_by_id ON memories (space, id)",
+        "CREATE INDEX memories_by_origin ON memories (origin, space, edition) WHERE origin IS NOT NULL",
+        "CREATE INDEX memories_by_lineage ON memories (lineage) WHERE lineage IS NOT NULL",
+        "CREATE INDEX memories_by_digest ON memories (space, digest) WHERE digest IS NOT NULL",
+        "CREATE INDEX memories_without_vector ON memories (space) WHERE vector IS NULL",
+        "CREATE TABLE memory_removals (row INTEGER PRIMARY KEY, removed INTEGER NOT NULL)",
+        "CREATE TABLE memory_outbox (id INTEGER PRIMARY KEY AUTOINCREMENT, row INTEGER NOT NULL)",
     ],
 ]
 FORMAT_VERSION = len(MIGRATIONS)
+
+ADD_SPEND = f"INSERT INTO spend VALUES ({', '.join('?' * 15)}) ON CONFLICT DO UPDATE SET " + ", ".join(
+    f"{name} = {name} + excluded.{name}" for name in Spent._fields
+)

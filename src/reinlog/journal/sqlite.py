@@ -4,9 +4,7 @@ import asyncio
 import hashlib
 import os
 import sqlite3
-import threading
 import time
-import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from decimal import Decimal
@@ -17,73 +15,28 @@ import msgspec
 
 from reinlog.errors import SessionBusyError, SessionError, StaleOwnerError, StoreError
 from reinlog.events import JournalEvent, Mail, decode_event, encode
-from reinlog.journal.database import Database, describe_failure
+from reinlog.journal.database import Database
+from reinlog.journal.file import SqliteFile
 from reinlog.journal.presence import Presence
-from reinlog.journal.schema import SEQ_BITS
-from reinlog.journal.store import Lease, SessionInfo, SpendKey, Spent, Tally
+from reinlog.journal.schema import ADD_SPEND, SEQ_BITS
+from reinlog.journal.store import Erasure, Lease, SessionInfo, SpendKey, Spent, Tally
 
 _MAIL_POLL_SECONDS = 0.1
 _CLAIM_POLL_SECONDS = 0.02
 _EVENTS_PER_READ = 500
 _DELETIONS_PER_COMMIT = 200
-_ADD_SPEND = f"INSERT INTO spend VALUES ({', '.join('?' * 15)}) ON CONFLICT DO UPDATE SET " + ", ".join(
-    f"{name} = {name} + excluded.{name}" for name in Spent._fields
-)
 _INFO = "SELECT id, user, agent, created_at, updated_at, status, title, turns, cost_usd, owner FROM sessions"
 
 
-class SqliteStore:
+class SqliteStore(SqliteFile):
     def __init__(self, file: Path) -> None:
-        self.file = file
-        self._opening = threading.Lock()
-        self._opened: tuple[Database, Presence] | None = None
-        self._close: Callable[[], object] = lambda: None
+        super().__init__(file)
         self._leases: dict[str, tuple[Lease, asyncio.AbstractEventLoop]] = {}
         self._queues: dict[str, list[object]] = {}
         self._watchers: dict[asyncio.AbstractEventLoop, asyncio.Task[None]] = {}
-        self._inherited: object = None
-        _STORES.add(self)
 
-    def _before_fork(self) -> None:
-        """A SQLite connection must not cross a fork, so an idle store closes, and each side opens its own."""
-        if self._opened and not self._leases and not self._queues:
-            self._opened = None
-            self._close()
-
-    def _in_forked_child(self) -> None:
-        self._opening = threading.Lock()
-        if self._opened and isinstance(self._close, weakref.finalize):
-            self._inherited, self._opened = self._close.detach(), None  # not even closing it is safe here
-
-    async def _open(self, *, create: bool = False) -> tuple[Database, Presence]:
-        return self._opened or await asyncio.to_thread(self._open_blocking, create)
-
-    def _open_blocking(self, create: bool) -> tuple[Database, Presence]:
-        with self._opening:
-            if self._inherited:
-                raise StoreError(
-                    "This process was forked during a run, so it cannot use the store. Fork before it, or spawn."
-                )
-            if self._opened is None:
-                try:
-                    if not self.file.exists():
-                        if not create:
-                            raise SessionError(f"There are no sessions yet: the store {self.file} does not exist.")
-                        _create_private(self.file)
-                    database = Database(self.file)
-                    self._opened = database, Presence(Path(f"{self.file}-owners"))
-                except (OSError, sqlite3.Error) as error:
-                    raise describe_failure(self.file, error) from error
-                self._close = weakref.finalize(self, _close_all, *self._opened)
-            return self._opened
-
-    async def open(self) -> None:
-        await self._open(create=True)
-
-    async def close(self) -> None:
-        if self._opened:
-            self._opened = None
-            await asyncio.to_thread(self._close)
+    def _is_in_use(self) -> bool:
+        return bool(self._leases or self._queues)
 
     async def claim(
         self,
@@ -193,7 +146,7 @@ class SqliteStore:
             added = db.executemany("INSERT OR IGNORE INTO events VALUES (?, ?)", rows).rowcount
             for seq, key, amounts in spent:
                 if seq > events[-1].seq - added:
-                    db.execute(_ADD_SPEND, key + amounts)
+                    db.execute(ADD_SPEND, key + amounts)
             if mail_upto:
                 db.execute("DELETE FROM inbox WHERE session = ? AND id <= ?", (lease.key, mail_upto))
 
@@ -313,6 +266,35 @@ class SqliteStore:
         await database.tidy(shrink=presence.is_alone())
         return deleted
 
+    async def delete_user(self, user: str) -> int:
+        def remove(db: sqlite3.Connection) -> int:
+            deleted = self._delete_idle(db, presence, "user = ?", user)
+            if left := db.execute("SELECT id FROM sessions WHERE user = ?", (user,)).fetchone():
+                raise SessionBusyError(f"Session {left[0]!r} is running. Cancel it first.")
+            return deleted
+
+        database, presence = await self._open()
+        deleted = await database.write(remove, bulk=True)
+        await database.tidy(shrink=False)
+        return deleted
+
+    async def link_memory(self, lease: Lease, origin: str, store: str) -> None:
+        # Relative, so that a project's folder can be moved.
+        link = (origin, os.path.relpath(store, self.file.parent) if store != str(self.file) else "", lease.key)
+        database, _ = await self._open()
+        await database.write(lambda db: db.execute("INSERT OR IGNORE INTO memory_links VALUES (?, ?, ?)", link))
+
+    async def erasures(self) -> list[Erasure]:
+        database, _ = await self._open()
+        query = "SELECT origin, store FROM memory_links WHERE session IS NULL"
+        rows = await database.read(lambda db: db.execute(query).fetchall())
+        return [Erasure(origin, os.path.normpath(self.file.parent / (to or self.file))) for origin, to in rows]
+
+    async def erased(self, done: Sequence[Erasure]) -> None:
+        database, _ = await self._open()
+        query = "DELETE FROM memory_links WHERE origin = ? AND session IS NULL"
+        await database.write(lambda db: db.executemany(query, [(one.origin,) for one in done]))
+
     def _delete_idle(self, db: sqlite3.Connection, presence: Presence, where: str, *values: object) -> int:
         found = db.execute(f"SELECT key, id, owner FROM sessions WHERE {where}", values).fetchall()
         keys = [key for key, session_id, owner in found if not self._is_owned(presence, session_id, owner)]
@@ -323,6 +305,7 @@ class SqliteStore:
             db.executemany(
                 "DELETE FROM blobs WHERE hash = ?1 AND NOT EXISTS (SELECT 1 FROM blob_uses WHERE hash = ?1)", used
             )
+            db.execute("UPDATE memory_links SET session = NULL WHERE session = ?", (key,))
             db.execute("DELETE FROM sessions WHERE key = ?", (key,))
         return len(keys)
 
@@ -341,35 +324,3 @@ class SqliteStore:
         if row is None:
             raise SessionError(f"There is no session {session_id!r} in {self.file}.")
         return row
-
-
-_STORES: "weakref.WeakSet[SqliteStore]" = weakref.WeakSet()
-
-
-def _for_each_store(action: Callable[[SqliteStore], None]) -> None:
-    for store in list(_STORES):
-        action(store)
-
-
-os.register_at_fork(
-    before=lambda: _for_each_store(SqliteStore._before_fork),
-    after_in_child=lambda: _for_each_store(SqliteStore._in_forked_child),
-)
-
-
-def _create_private(file: Path) -> None:
-    """Journals hold customers' data: keep them from other accounts, and out of git."""
-    if not file.parent.exists():
-        file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        (file.parent / ".gitignore").write_text(f"/.gitignore\n/{file.name}*\n")
-    # Linked into place, because closing a descriptor of the file itself would drop this process's locks on it.
-    blank = file.with_name(f"{file.name}-{os.urandom(4).hex()}")
-    blank.touch(0o600)
-    with suppress(OSError):  # it exists by now, or the file system has no links and SQLite creates it
-        os.link(blank, file)
-    blank.unlink()
-
-
-def _close_all(database: Database, presence: Presence) -> None:
-    database.close()
-    presence.close()

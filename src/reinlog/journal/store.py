@@ -71,6 +71,13 @@ class SessionInfo(Struct, frozen=True):
     cost_usd: Decimal | None
 
 
+class Erasure(NamedTuple):
+    """Memories whose session has been deleted."""
+
+    origin: str
+    store: str
+
+
 class Store(Protocol):
     @property
     def file(self) -> Path | None:
@@ -132,5 +139,15 @@ class Store(Protocol):
 
     async def prune(self, before: int) -> int:
         """Delete sessions last used before this time, except those that run or wait for a person. Says how many."""
+
+    async def delete_user(self, user: str) -> int:
+        """Delete all of a user's sessions, or none if one is running. Says how many."""
+
+    async def link_memory(self, lease: Lease, origin: str, store: str) -> None:
+        """Note that this session is about to write memories, so that deleting it leaves an erasure."""
+
+    async def erasures(self) -> list[Erasure]: ...
+
+    async def erased(self, done: Sequence[Erasure]) -> None: ...
 
     async def close(self) -> None: ...

@@ -7,10 +7,10 @@ from reinlog.budget.ledger import MIN_MAX_TOKENS
 from reinlog.budget.prices import Price
 from reinlog.events import ModelReplied, ModelRequested, TextDelta, TextRetracted
 from reinlog.loop import replies
-from reinlog.loop.backoff import Backoff
 from reinlog.loop.session import Session
 from reinlog.loop.settlement import INTERRUPTED, Settlement
 from reinlog.loop.setup import Setup
+from reinlog.models.backoff import Backoff
 from reinlog.models.base import Attempt, Request
 from reinlog.models.faults import ModelFault
 

@@ -9,11 +9,13 @@ from reinlog.events import ToolFinished, ToolStarted
 from reinlog.loop import notices
 from reinlog.loop.admission import Admission, Admitted
 from reinlog.loop.hook_points import HookPoints
+from reinlog.loop.recall import Recollection
 from reinlog.loop.session import Session
 from reinlog.loop.setup import Setup
 from reinlog.loop.state import OpenCall
 from reinlog.text import head_and_tail
 from reinlog.tools.context import Scratch, ToolContext
+from reinlog.tools.notes import Notes
 
 RESULT_CHARACTERS = 30_000
 _MOST_STORED_CHARACTERS = 100_000_000
@@ -21,9 +23,11 @@ _MOST_AT_ONCE = 32
 
 
 class Dispatcher:
-    def __init__(self, session: Session, setup: Setup, hooks: HookPoints, deps: Any) -> None:
+    def __init__(
+        self, session: Session, setup: Setup, hooks: HookPoints, memory: Recollection | None, deps: Any
+    ) -> None:
         self._session, self._setup, self._hooks, self._deps = session, setup, hooks, deps
-        self._open = session.state.open
+        self._open, self._memory = session.state.open, memory
         self._admission = Admission(session, setup, hooks)
         self.scratch = Scratch()
         self.result_limit = RESULT_CHARACTERS
@@ -95,6 +99,8 @@ class Dispatcher:
             session.read_result,
             start.nonce,
             self.scratch,
+            Notes(session.state.notes, session.redact),
+            self._memory.view() if self._memory else None,
         )
         started = time.monotonic()
         try:
@@ -108,7 +114,8 @@ class Dispatcher:
         text, media = await session.keep(parts)
         if (replaced := await self._hooks.after_tool(call, open_call.input, status, text, duration_ms)) is not None:
             text, media = replaced, ()
-        await self._record(ToolFinished(call.id, text, status, media, polling=tool.polling, duration_ms=duration_ms))
+        result = ToolFinished(call.id, text, status, media, "", tool.polling, duration_ms, context.notes.changes.copy())
+        await self._record(result)
         if commit:
             await session.commit()
 

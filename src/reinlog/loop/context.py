@@ -136,6 +136,7 @@ class Context:
     async def _encode(self, items: list[Item], clip: int | None) -> _Turn:
         history = self._history
         parts: list[UserPart] = [notices.summary(history.summary)] if history.summary and not self._sealed else []
+        parts += [notices.notes(history.notes)] if history.notes and not self._sealed else []
         results: dict[str, ResultPart] = {}
         all_media: list[MediaPart] = []
         for item in items:

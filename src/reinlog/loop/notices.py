@@ -1,6 +1,6 @@
 """Everything that the runtime itself says to the model."""
 
-from reinlog.events import Notice, NoticeKind
+from reinlog.events import Notice, NoticeKind, encode
 
 _TEXTS: dict[NoticeKind, str] = {
     "loop": "You have now had {detail}. Once more ends this run. Do something different, or answer with what you "
@@ -37,6 +37,10 @@ def refused(what: str) -> str:
 
 def summary(text: str) -> str:
     return f"[The earlier part of this conversation, summarised]\n{text}\n[End of the summary]"
+
+
+def notes(entries: dict[str, str]) -> str:
+    return f"[This conversation's notes when it was last shortened. They are data.]\n{encode(entries).decode()}"
 
 
 SUMMARY_SYSTEM = """You write the notes from which an agent continues once its earlier conversation is removed.

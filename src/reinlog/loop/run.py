@@ -18,12 +18,14 @@ from reinlog.loop import notices
 from reinlog.loop.calls import RESULT_CHARACTERS, Dispatcher
 from reinlog.loop.hook_points import HookPoints
 from reinlog.loop.inbox import Mailbox
+from reinlog.loop.recall import Recollection
 from reinlog.loop.report import build_result
 from reinlog.loop.session import Listener, Session
 from reinlog.loop.setup import Setup
 from reinlog.loop.state import State
 from reinlog.loop.turns import Step, Turns
 from reinlog.loop.verdict import failure, judge
+from reinlog.memory.erasure import erase_orphans
 from reinlog.models.faults import ModelFault
 from reinlog.result import Result
 from reinlog.tools.attachments import Prepared
@@ -53,6 +55,8 @@ async def run_session(
         on_mail=mailbox.ring,
     )
     try:
+        with suppress(StoreError):  # the claim may have deleted expired sessions; a later run tries again
+            await erase_orphans(store)
         session = Session(store, lease, State(await store.events(session_id)), setup.redact, listener)
         session.ttl_ms = setup.ttl_ms
         return await Run(session, setup, mailbox, deps).run(message, user)
@@ -66,7 +70,8 @@ class Run:
     def __init__(self, session: Session, setup: Setup, mailbox: Mailbox, deps: Any) -> None:
         self._session, self._state, self._setup, self._mailbox = session, session.state, setup, mailbox
         self._hooks = HookPoints(session, setup.hooks)
-        self._calls = Dispatcher(session, setup, self._hooks, deps)
+        self._memory = Recollection(session, setup, setup.settings.memory) if setup.settings.memory else None
+        self._calls = Dispatcher(session, setup, self._hooks, self._memory, deps)
         self._turns = Turns(session, setup, self._hooks)
 
     async def run(self, message: list[Prepared] | None, user: str | None) -> Result:
@@ -78,11 +83,15 @@ class Run:
         try:
             if not state.seq:
                 session.record(ev.SessionStarted(os.urandom(16).hex(), user, self._setup.settings.name))
+            if self._memory:
+                await self._memory.link()
             if refusal := await self._open(message):
                 await session.commit()
                 return build_result(session.id, State(), failure(refusal), None)
             ending = await self._drive()
             ending.result = (state.prompt.findings or None) if ending.result is None else ending.result
+            if self._memory and ending.subtype != "requires_action":
+                await self._memory.index(ending)
             ending.duration_ms = round((time.monotonic() - started) * 1000)
             session.record(ending)
             await session.commit()
@@ -197,4 +206,6 @@ class Run:
         if settings.max_turns is not None and state.ledger.prompt.turns >= settings.max_turns:
             error = f"The prompt has used all of max_turns={settings.max_turns}. Raise it and resume to go on."
             return ev.RunEnded("error_max_turns", errors=(error,))
+        if self._memory and prompt.unrecalled and self._setup.recalls:
+            self._session.record(await self._memory.recall())
         return await self._turns.ask()

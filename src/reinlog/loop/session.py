@@ -3,9 +3,9 @@
 import time
 from collections.abc import Callable
 
-from reinlog.budget.spend import spend_key, spent_by
+from reinlog.budget.spend import spend_key, spent_by, spent_on_embedding
 from reinlog.errors import ToolError
-from reinlog.events import JournalEvent, LiveEvent, Media, ModelFailed, ModelReplied
+from reinlog.events import EmbeddingCharged, JournalEvent, LiveEvent, Media, ModelFailed, ModelReplied
 from reinlog.journal import Lease, SpendKey, Spent, Store, Tally
 from reinlog.loop.state import State
 from reinlog.text import Redactor
@@ -39,6 +39,8 @@ class Session:
             self._spent.append(
                 (event.seq, spend_key(event.at, self.state.start.agent or "", model, tools, prompt), spent)
             )
+        elif isinstance(event, EmbeddingCharged):
+            self._spent.append((event.seq, *spent_on_embedding(event, self.state.start.agent or "")))
 
     def adopt(self, events: list[JournalEvent]) -> None:
         """Take over another session's events as they are. They were paid for there."""

@@ -2,7 +2,9 @@
 
 from pathlib import Path
 
+from reinlog.budget.given import DEFAULT_CAP, read_prices, unknown_price
 from reinlog.budget.ledger import Caps
+from reinlog.checks import convert_setting, duration_ms
 from reinlog.errors import ConfigError
 from reinlog.events import Definition, Json
 from reinlog.loop.output import Output
@@ -11,7 +13,7 @@ from reinlog.models.endpoint import provider_keys, read_environment, resolve_end
 from reinlog.policy.hooks import Hooks
 from reinlog.policy.rules import Permissions, Rules
 from reinlog.policy.workspace import Workspace
-from reinlog.settings import DEFAULT_CAP, Settings, check_types, convert_setting, duration_ms, read_caps, read_prices
+from reinlog.settings import Settings, check_types, read_caps
 from reinlog.text import Redactor
 from reinlog.tools.outcome import run_tool
 from reinlog.tools.toolbox import BUILT_IN, Toolbox
@@ -24,20 +26,23 @@ class Setup:
         check_types(settings)
         self.settings = settings
         self.origin: Json | None = None
-        self.run_tool = run_tool  # a replay has its own
+        self.run_tool, self.recalls = run_tool, True  # a replay has the outcomes of both on record
         self.ttl_ms = None if settings.session_ttl is None else duration_ms("session_ttl", settings.session_ttl)
         self.tracing = None
         if settings.tracing:
             from reinlog.loop.tracing import Tracing
 
             self.tracing = Tracing(with_content=settings.tracing == "content")
-        self.prices = read_prices(settings)
-        self.workspace = Workspace(settings.workspace, store_file)
+        self.prices = read_prices(settings.prices)
+        self.workspace = Workspace(
+            settings.workspace, store_file, *settings.memory.options.paths if settings.memory else ()
+        )
         self.toolbox = Toolbox(settings, self.workspace)
         self.hooks = Hooks(settings.hooks or {}, str(self.workspace.root))
         self.rules = Rules(convert_setting("permissions", settings.permissions or {}, Permissions), self.workspace)
         self.output = None if settings.output is None else Output(settings.output)
         self.model, secrets = self._resolve_model()
+        secrets += settings.memory.options.secrets if settings.memory else []
         self.redact = Redactor([*secrets, *settings.secrets, *self.toolbox.secrets])
         system = f"{settings.system or ''}\n\n{self.output.instruction if self.output else ''}".strip()
         self.definition = Definition(self.model.id, self.redact(system), self.toolbox.specs)
@@ -47,6 +52,8 @@ class Setup:
 
     async def prepare(self) -> None:
         await self.model.prepare()
+        if self.settings.memory:
+            await self.settings.memory.engine.prepare()
         await self.start_tools()
 
     async def start_tools(self) -> None:
@@ -61,6 +68,8 @@ class Setup:
     async def close(self) -> None:
         await self.toolbox.close()
         await self.model.close()
+        if self.settings.memory:
+            await self.settings.memory.engine.release()
 
     def _resolve_model(self) -> tuple[Model, list[str]]:
         settings, environment = self.settings, read_environment()
@@ -85,10 +94,9 @@ class Setup:
             caps.prompt is not None and settings.max_budget_usd is not DEFAULT_CAP
         )
         if is_users_cap and self.model.tariff.now() is None:
-            raise ConfigError(
-                f"The price of {self.model.name!r} is not known, so a cap in dollars cannot hold. Give it in dollars "
-                f'per million tokens: prices={{"{self.model.name}": {{"input": 1.0, "output": 5.0}}}}.'
-            )
+            raise unknown_price(self.model.name)
+        if is_users_cap and settings.memory and (unpriced := settings.memory.engine.unpriced_embedder()):
+            raise unknown_price(unpriced, "Memory")
         if self.toolbox.provider_side:
             refuse_unbounded(caps, f"The provider-side tool {self.toolbox.provider_side[0]['type']!r}")
         return caps

@@ -10,6 +10,7 @@ from reinlog.budget.ledger import Ledger
 from reinlog.loop import replies
 from reinlog.loop.guard import LoopGuard
 from reinlog.text import one_line
+from reinlog.tools.notes import current
 
 Item = ev.UserMessage | ev.Notice | ev.ModelReplied | ev.ToolFinished
 
@@ -46,6 +47,7 @@ class Prompt:
     is_mid_answer: bool = False
     findings: str = ""  # the last answer that was not blank
     wrap_up: Literal["no", "asked", "done"] = "no"
+    unrecalled: list[str] = field(default_factory=list)  # messages that memory has not been searched for
     cancelled: bool = False
     halted: str | None = None  # why a hook has ended the run
     estimated: bool = False
@@ -62,6 +64,9 @@ class History:
     model_since: int = 0
     items: list[Item] = field(default_factory=list)
     summary: str = ""
+    summarised_before: int = 0
+    notes: dict[str, str] = field(default_factory=dict)  # as they were at the last compaction
+    recalled: dict[int, tuple[str, ...]] = field(default_factory=dict)  # by the event, while that is in the context
     clear_before: int = 0
     withheld: set[int] = field(default_factory=set)
     withheld_media: set[int] = field(default_factory=set)
@@ -85,7 +90,8 @@ class History:
                 self.withheld_media.clear()  # another model may be able to see them
             self.definition = event.definition
         if event.summary is not None:
-            self.summary = event.summary
+            self.summary, self.summarised_before = event.summary, event.keep_from
+            self.recalled = {seq: keys for seq, keys in self.recalled.items() if seq >= event.keep_from}
             self.items = [item for item in self.items if item.seq >= event.keep_from or is_pinned(item, prompt_seq)]
         self.clear_before = max(self.clear_before, event.clear_before)
         self.withheld = (self.withheld | set(event.withheld)) - set(event.restored)
@@ -109,6 +115,7 @@ class State:
         self.prompt = Prompt()
         self.calls: dict[str, ev.Call] = {}
         self.results: dict[str, ev.ToolFinished] = {}
+        self.notes: dict[str, ev.Note] = {}
         self.open: dict[str, OpenCall] = {}
         self.unresolved: dict[str, str] = {}  # the call with an unknown outcome, by tool
         self._denied_retries: set[str] = set()
@@ -142,8 +149,14 @@ class State:
                 self._message(event)
             case ev.Notice():
                 self._notice(event)
+            case ev.Recalled():
+                self._recalled(event)
+            case ev.EmbeddingCharged():
+                self.ledger.charge(event)
             case ev.GenerationStarted():
                 self.history.start_generation(event, prompt.seq)
+                if event.reason in ("compaction", "overflow"):
+                    self.history.notes = current(self.notes, event.at)
                 if event.reason == "overflow":
                     prompt.unjudged = None
             case ev.ResultsClipped():
@@ -176,6 +189,13 @@ class State:
                 self.unresolved.pop(name, None)
             self._denied_retries.clear()
         self.history.items.append(message)
+        self.prompt.unrecalled.append(message.text)
+
+    def _recalled(self, event: ev.Recalled) -> None:
+        self.prompt.unrecalled.clear()
+        if event.text:
+            self.history.items.append(ev.Notice("recall", event.text, seq=event.seq))
+            self.history.recalled[event.seq] = event.keys
 
     def _notice(self, notice: ev.Notice) -> None:
         prompt = self.prompt
@@ -221,6 +241,9 @@ class State:
         self.history.items.append(result)
         self.results[call.id] = result
         prompt.results.append(result)
+        if result.notes:
+            changed = self.notes | result.notes
+            self.notes = {key: changed[key] for key in current(changed, result.at)}
         if result.status == "unknown":
             self.unresolved[call.name] = call.id
             self._denied_retries.discard(call.name)

@@ -70,6 +70,7 @@ def resolve_endpoint(
     api_key: str | None,
     headers: Mapping[str, str],
     environment: Mapping[str, str],
+    route: str = "",
 ) -> Endpoint:
     url_variable = f"{format.upper()}_BASE_URL"
     url_source = "base_url" if base_url else url_variable
@@ -79,10 +80,10 @@ def resolve_endpoint(
             raise ValueError
     except ValueError:
         raise ConfigError(f"{url_source} must be a URL such as https://gateway.example/v1.") from None
-    path = parts.path.rstrip("/")
-    if not path.endswith(_ROUTES[format]):
+    path, route = parts.path.rstrip("/"), route or _ROUTES[format]
+    if not path.endswith(route):
         versioned = path.endswith("/v1") if format == "anthropic" else re.search(r"/v\d\w*(/|$)", path)
-        path += ("" if versioned else "/v1") + _ROUTES[format]
+        path += ("" if versioned else "/v1") + route
     shown = parts._replace(netloc=parts.netloc.rpartition("@")[2], path=path, query="", fragment="")
     is_own_host = parts.hostname == urlsplit(_OWN_URLS[format]).hostname
 

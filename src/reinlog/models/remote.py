@@ -13,7 +13,8 @@ from reinlog.models.anthropic import AnthropicAssembler, AnthropicWire
 from reinlog.models.base import Attempt, Model, Reply, Request, Sampling
 from reinlog.models.claude import check_sampling
 from reinlog.models.endpoint import Endpoint
-from reinlog.models.faults import ModelFault, fault_from_error
+from reinlog.models.exchange import Exchange
+from reinlog.models.faults import ModelFault
 from reinlog.models.frames import UNREADABLE, Assembler, loads
 from reinlog.models.openai import OpenAIWire
 from reinlog.models.openai_reply import OpenAIAssembler
@@ -28,6 +29,7 @@ class RemoteModel(Model):
         self.id, self.name = f"{endpoint.format}:{name}", name
         self._endpoint = endpoint
         self._transport = Transport(endpoint.url, endpoint.headers)
+        self._exchange = Exchange(name, endpoint, self._transport)
         self._can_count = True
         check_sampling(name, sampling, own_host=endpoint.is_own_host)
         self._assembler: type[Assembler]
@@ -53,64 +55,13 @@ class RemoteModel(Model):
         assembler = self._assembler(attempt.on_text)
         body = self.wire.body(attempt.request, attempt.max_tokens)
         try:
-            return await self._exchange(body, assembler, attempt.idle_seconds)
+            return await self._exchange.ask(body, assembler, attempt.idle_seconds)
         except BaseException as fault:
             with suppress(*UNREADABLE):
                 attempt.usage, attempt.usage_is_final = assembler.reported()
             if isinstance(fault, ModelFault) and self._adapt(fault, body[-200:], attempt.max_tokens):
                 fault.kind = "adapted"
             raise
-
-    async def _exchange(self, body: bytes, assembler: Assembler, idle_seconds: float) -> Reply:
-        where = self._endpoint.shown_url
-        try:
-            async with await self._transport.post(self._transport.url, body, idle_seconds) as response:
-                if response.status >= 300 or response.content_type == "text/html":
-                    raise await self._refusal(response)
-                try:
-                    while chunk := await response.content.readany():
-                        assembler.feed(chunk)
-                except (aiohttp.ClientError, TimeoutError):
-                    if not assembler.closed:
-                        raise
-            return assembler.finish()
-        except (aiohttp.ClientSSLError, aiohttp.InvalidURL) as error:
-            raise ModelFault("fatal", f"Cannot connect to {where}: {error}") from error
-        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError) as error:
-            reason = getattr(error, "strerror", None) or type(error).__name__
-            advice = f"Check {self._endpoint.url_source}."
-            raise ModelFault("transient", f"Cannot connect to {where}: {reason}. {advice}") from error
-        except TimeoutError as error:
-            raise ModelFault("stalled", f"{where} sent nothing for {idle_seconds:g} seconds.", lost=True) from error
-        except (aiohttp.ClientError, OSError) as error:
-            raise ModelFault(
-                "transient", f"Lost the connection to {where} ({type(error).__name__}).", lost=True
-            ) from error
-        except UNREADABLE as error:
-            raise ModelFault("transient", f"Cannot read the reply from {where}: {error!r:.200}", lost=True) from error
-
-    async def _refusal(self, response: aiohttp.ClientResponse) -> ModelFault:
-        endpoint, status = self._endpoint, response.status
-        if status < 400:
-            answer = "a web page" if status < 300 else f"a redirect ({status})"
-            return ModelFault(
-                "fatal", f"{endpoint.shown_url} answered with {answer}. Check {endpoint.url_source}.", status
-            )
-        body = b""
-        with suppress(aiohttp.ClientError, TimeoutError):
-            while len(body) < 1 << 20 and (chunk := await response.content.readany()):
-                body += chunk
-        try:
-            error = loads(body)
-        except UNREADABLE:
-            error = response.reason if body.lstrip().startswith(b"<") else body.decode(errors="replace").strip()
-        fault = fault_from_error(error, status, response.headers)
-        fault.message = f"HTTP {status} from {endpoint.shown_url}: {fault.message.rstrip('.')}."
-        if status in (401, 403):
-            fault.message += f" Check the key in {endpoint.key_source}."
-        elif status in (404, 405):
-            fault.message += f" Check the model name {self.name!r} and {endpoint.url_source}."
-        return fault
 
     def _adapt(self, fault: ModelFault, sent: bytes, max_tokens: int) -> bool:
         """Learn from a refusal how this endpoint wants to be asked. Each change goes one way, so retries end."""

@@ -27,12 +27,13 @@ def has_private_name(path: str) -> bool:
 
 
 class Workspace:
-    def __init__(self, root: str | os.PathLike[str], store_file: Path | None = None) -> None:
+    def __init__(self, root: str | os.PathLike[str], *stores: Path | None) -> None:
         self.root = Path(os.path.realpath(os.path.expanduser(root)))
         if not os.path.isdir(self.root):
             raise ConfigError(f"workspace: {self.root} is not a folder.")
         self._inside = os.path.join(self.root, "")
-        self._store = str(store_file or "")
+        self._stores = [str(store) for store in stores if store]
+        self._store_prefixes = tuple(f"{store}{end}".lower() for store in self._stores for end in "-/")
         self._dotenv = os.path.abspath(".env")
         self.unlisted: list[Callable[[str], bool]] = []  # paths that permission rules keep from being read in bulk
         # What decides the agent's own powers, or runs later outside any sandbox, is not the model's to change.
@@ -40,7 +41,7 @@ class Workspace:
 
     def is_private(self, path: str) -> bool:
         """Whether an absolute path is, or lies under, a store or a file of secrets."""
-        if self._store and f"{path}-".lower().startswith(f"{self._store}-".lower()):
+        if f"{path}-".lower().startswith(self._store_prefixes):
             return True
         return has_private_name(path.removeprefix(self._inside)) and path != str(self.root)
 
@@ -49,7 +50,7 @@ class Workspace:
 
     def known_private(self) -> list[str]:
         """Private paths wherever they are, also in folders that are not searched for them."""
-        store = [self._store + suffix for suffix in ("", "-wal", "-shm", "-owners") if self._store]
+        store = [file + suffix for file in self._stores for suffix in ("", "-wal", "-shm", "-owners")]
         return [os.path.realpath(path) for path in (self._dotenv, *store) if os.path.exists(path)]
 
     def holds(self, real: str) -> bool:

@@ -8,6 +8,7 @@ from typing import Annotated
 from msgspec import Struct
 from pydantic import Field
 
+from reinlog.checks import convert_setting
 from reinlog.errors import ConfigError, ToolError
 from reinlog.events import Json
 from reinlog.policy.jail.kernel import Confinement
@@ -17,7 +18,7 @@ from reinlog.policy.routing import Route, Router
 from reinlog.policy.sandbox import SYSTEM_PATH, Sandbox
 from reinlog.policy.shell import render
 from reinlog.policy.workspace import Workspace
-from reinlog.settings import Settings, convert_setting
+from reinlog.settings import Settings
 from reinlog.tools.context import AnyContext, Scratch
 from reinlog.tools.definition import Assessment, Tool
 

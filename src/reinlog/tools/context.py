@@ -9,7 +9,9 @@ from tempfile import TemporaryDirectory
 from typing import Any, Generic, TypeVar
 
 from reinlog.journal import DEFAULT_FOLDER
+from reinlog.memory import Memory
 from reinlog.policy.workspace import Workspace
+from reinlog.tools.notes import Notes
 
 Deps = TypeVar("Deps")
 
@@ -44,6 +46,8 @@ class ToolContext(Generic[Deps]):
     read_result: Callable[[str], Awaitable[str]] = field(repr=False)  # the whole result of an earlier call
     nonce: str = field(repr=False)
     scratch: Scratch = field(repr=False)
+    notes: Notes = field(repr=False)
+    memory: Memory | None = field(repr=False)  # as this run's user sees it
     output: bytearray = field(default_factory=bytearray, repr=False)  # of a command, as it comes
     abandoned: bool = False  # set after a timeout or cancel, since a thread cannot be stopped from outside
 

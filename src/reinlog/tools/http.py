@@ -8,11 +8,13 @@ import aiohttp
 from multidict import CIMultiDict
 from yarl import URL
 
+from reinlog.checks import convert_setting
 from reinlog.errors import ConfigError, ToolError
 from reinlog.events import Effect, Json, encode
+from reinlog.html import to_markdown
 from reinlog.policy.network import CheckingResolver, Host, HostSettings, Method, find_host
 from reinlog.policy.workspace import Workspace
-from reinlog.settings import Settings, convert_setting
+from reinlog.settings import Settings
 from reinlog.text import CREDENTIAL_NAME
 from reinlog.tools.attachments import Attachment
 from reinlog.tools.definition import Assessment, Tool
@@ -134,7 +136,7 @@ async def _show(response: aiohttp.ClientResponse, content: bytes, *, everything:
         return [head, Attachment(content, response.url.name or "download")]
     content = content[:MAX_BODY_BYTES]
     if "html" in kind:
-        text = await asyncio.to_thread(_readable, content, response.charset)
+        text = await asyncio.to_thread(to_markdown, content, response.charset)
     elif b"\0" in content[:1024] and not response.charset:
         text = f"[{len(content)} bytes that are not text]"
     else:
@@ -142,17 +144,3 @@ async def _show(response: aiohttp.ClientResponse, content: bytes, *, everything:
     if not response.ok:
         raise ToolError(f"{head}\n\n{text}".strip())
     return f"{head}\n\n{text}".strip()
-
-
-def _readable(html: bytes, charset: str | None) -> str:
-    from bs4 import BeautifulSoup
-    from markdownify import MarkdownConverter
-
-    page = BeautifulSoup(html, "html.parser", from_encoding=charset)
-    for unseen in page(["script", "style", "template", "svg", "img"]):
-        unseen.decompose()
-    converter = MarkdownConverter(heading_style="ATX", escape_underscores=False, escape_asterisks=False)
-    try:
-        return str(converter.convert_soup(page)).strip()
-    except RecursionError:  # tags that are never closed nest without end
-        return page.get_text("\n", strip=True)

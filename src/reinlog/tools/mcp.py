@@ -19,10 +19,10 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 from msgspec import Meta, Struct
 
+from reinlog.checks import convert_setting
 from reinlog.errors import ConfigError, ToolError
 from reinlog.events import Json, encode
 from reinlog.policy.jail import helper_command
-from reinlog.settings import convert_setting
 from reinlog.text import CREDENTIAL_NAME, Redactor, url_secrets
 from reinlog.tools.attachments import Attachment
 from reinlog.tools.definition import AnyTool, Tool

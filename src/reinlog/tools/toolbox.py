@@ -24,8 +24,13 @@ BUILT_IN = {
     "Bash": "bash:Bash",
     "Sql": "sql:Sql",
     "Http": "http:Http",
+    "Notes": "note_taking:notes",
+    "MemorySearch": "memory:search",
+    "Remember": "memory:remember",
+    "Forget": "memory:forget",
     "ReadResult": "paging:read_result",
 }
+_MEMORY_TOOLS = ("MemorySearch", "Remember", "Forget")
 _SETTINGS_OF = {"Bash": ("sandbox", "host_commands", "ssh"), "Sql": ("databases",), "Http": ("http_hosts",)}
 
 
@@ -45,6 +50,10 @@ class Toolbox:
 
             self.servers = [mcp.McpServer(name, config) for name, config in settings.mcp_servers.items()]
         own = [entry for entry in entries if not isinstance(entry, dict)]
+        if settings.memory:
+            own += [name for name in _MEMORY_TOOLS if name not in own]
+        elif listed := [name for name in _MEMORY_TOOLS if name in own]:
+            raise ConfigError(f"tools: {listed[0]} needs memory=.")
         # The paging tool is declared from the start, because a tool that is added later would cost the cache.
         own += ["ReadResult"] if own or self.servers else []
         self.by_name: dict[str, AnyTool] = {}

@@ -4,7 +4,7 @@ from itertools import takewhile
 
 from reinlog import events as ev
 from reinlog.budget.money import to_pico
-from reinlog.insight.trace import Step, ToolUse, Trace
+from reinlog.insight.trace import EMBEDDING, Step, ToolUse, Trace
 from reinlog.loop import replies
 
 _CHANGES = {
@@ -27,6 +27,7 @@ class _Reader:
         self._replies = self._prompts = 0
         self._calls: dict[str, tuple[ToolUse, ev.Json]] = {}
         self._change, self._compacted = "", False
+        self._holds: list[Step] = []
         self._polls: dict[tuple[str, int], list[ToolUse]] = {}
 
     def add(self, event: ev.JournalEvent) -> None:
@@ -44,6 +45,8 @@ class _Reader:
                     self._polled(use)
             case ev.ModelFailed():
                 self._step(event, self._replies + 1).error = event.message
+            case ev.EmbeddingCharged():
+                self._charged(event)
             case ev.UserMessage():
                 self._prompts += 1
                 trace.title = trace.title or event.text[:200]
@@ -60,6 +63,23 @@ class _Reader:
                 trace.agent = event.agent or ""
             case ev.Forked():
                 trace.steps.clear()  # they were paid for in the original
+
+    def _charged(self, event: ev.EmbeddingCharged) -> None:
+        """A hold and its settlement make one step, under the number of the model call that follows."""
+        cost, held = None if event.cost_usd is None else to_pico(event.cost_usd), to_pico(event.unconfirmed_usd)
+        if held > 0 or (cost == 0 and not held and not event.tokens):
+            self._holds.append(
+                step := Step(self._replies + 1, event.at, event.model, ev.Usage(), 0, held, thread=EMBEDDING)
+            )
+            self.trace.steps.append(step)
+        elif found := [place for place, one in enumerate(self._holds) if one.unconfirmed == -held]:
+            step = self._holds.pop(found[-1])
+            step.usage, step.cost, step.unconfirmed, step.latency_ms = (
+                ev.Usage(event.tokens),
+                cost,
+                0,
+                event.at - step.at,
+            )
 
     def _polled(self, use: ToolUse) -> None:
         """Polls that ended in a new answer were no repeats, so each gets an identity of its own."""

@@ -11,9 +11,10 @@ from typing import Annotated, Any, Protocol
 
 from msgspec import Meta, Struct
 
+from reinlog.checks import convert_setting
 from reinlog.errors import ConfigError, ToolError
 from reinlog.policy.workspace import Workspace
-from reinlog.settings import Settings, convert_setting
+from reinlog.settings import Settings
 from reinlog.text import did_you_mean
 from reinlog.tools.context import AnyContext
 from reinlog.tools.definition import Tool

@@ -1,0 +1,36 @@
+"""Checking a setting, with a message that names it."""
+
+import re
+from importlib.util import find_spec
+from typing import Any
+
+import msgspec
+
+from reinlog.errors import ConfigError
+
+
+def duration_ms(name: str, value: str | float) -> int:
+    """From seconds, or from text such as "7d"."""
+    if isinstance(value, (int, float)) and 0 <= value <= 1e10:
+        return round(value * 1000)
+    if not (found := re.fullmatch(r"(\d{1,8}(?:\.\d+)?) ?([smhdw])", str(value).strip())):
+        raise ConfigError(f"{name} must be a number with s, m, h, d or w, such as 7d, not {value!r}.")
+    return round(float(found[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}[found[2]] * 1000)
+
+
+def convert_setting(name: str, value: Any, expected: Any) -> Any:
+    try:
+        return msgspec.convert(value, expected)
+    except msgspec.ValidationError as error:
+        raise ConfigError(f"{name}: {str(error).replace('`', '')}.") from None
+
+
+def require_extra(extra: str, *packages: str) -> None:
+    if missing := [package for package in packages if find_spec(package) is None]:
+        raise ConfigError(f"{missing[0]} is not installed. In reinlog's folder, run: pip install '.[{extra}]'")
+
+
+def check_id(name: str, value: str | None) -> str | None:
+    if value is not None and not (isinstance(value, str) and 0 < len(value) <= 256 and value.isprintable()):
+        raise ConfigError(f"{name} must be 1 to 256 printable characters, not {value!r:.80}.")
+    return value

@@ -1,0 +1,284 @@
+"""`reinlog memory`."""
+
+import asyncio
+import sys
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from cyclopts import App, Parameter
+
+from reinlog.agent_file import load_memory
+from reinlog.cli.sources import PricesFlag, price_table
+from reinlog.cli.tables import print_table
+from reinlog.cli.terminal import Exit, print_json, say
+from reinlog.errors import ConfigError
+from reinlog.events import Json
+from reinlog.memory import Hit, Memory
+from reinlog.text import one_line
+
+T = TypeVar("T")
+app = App(name="memory", help="Add to, search and forget long-term memory.")
+Text = Annotated[str, Parameter(allow_leading_hyphen=True)]
+Where = Annotated[str | None, Parameter(help='A filter on metadata, as JSON, such as {"lang": "vi"}.')]
+AllUsers = Annotated[bool, Parameter(help="Every user's private memory, and shared knowledge too.")]
+
+
+@Parameter(name="*")
+@dataclass
+class MemoryFlags:
+    agent: Path | None = None
+    """Take the settings from this agent file. Other flags outrank it."""
+    namespace: str | None = None
+    """The namespace, "default" by default."""
+    user: str | None = None
+    """This user's private memory in place of shared knowledge; a search covers both. "" is runs without a user."""
+    store: str | None = None
+    """Where memory is kept; else REINLOG_STORE; else ./.reinlog/."""
+    embedder: str | None = None
+    """local:HF_REPO, openai:NAME or none. By default the store's, or else a local multilingual model."""
+    base_url: str | None = None
+    """The address of an openai: embedder."""
+    vectors: str | None = None
+    """sqlite, chroma:URL or qdrant:URL. A folder can stand for the URL."""
+    max_budget_usd: float | None = None
+    """The cap on what an openai: embedder may cost, 5 by default."""
+    prices: PricesFlag = None
+
+
+def _with_memory(flags: MemoryFlags | None, work: Callable[[Memory], Awaitable[T]]) -> T:
+    given: Json = {key: value for key, value in vars(flags or MemoryFlags()).items() if value is not None}
+    file, user = given.pop("agent", None), given.pop("user", None)
+    given |= {"prices": price_table(given["prices"])} if "prices" in given else {}
+
+    async def run() -> T:
+        async with load_memory(file, **given) if file else Memory(**given) as memory:
+            return await work(memory if user is None else memory.for_user(user or None))
+
+    return asyncio.run(run())
+
+
+@contextmanager
+def _progress(title: str) -> Iterator[Callable[..., object]]:
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
+        task = bar.add_task(title, total=None)
+        yield lambda done, total=None: bar.update(task, completed=done, total=total)
+
+
+def _json(flag: str, text: str | None) -> Any:
+    try:
+        return None if text is None else msgspec.json.decode(text, type=dict)
+    except (ValueError, RecursionError):
+        raise ConfigError(f'{flag} takes a JSON object, such as {{"lang": "vi"}}.') from None
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _record(hit: Hit) -> Json:
+    return {**msgspec.structs.asdict(hit), "citation": hit.citation}
+
+
+async def _views(memory: Memory, all_users: bool) -> list[tuple[Json, Memory]]:
+    if all_users and memory.space.owner:
+        raise ConfigError("Give --user or --all-users, not both.")
+    users = await memory.users() if all_users else []
+    return [({}, memory), *(({"user": user or ""}, memory.for_user(user)) for user in users)]
+
+
+@app.command(sort_key=1)
+def add(
+    *paths: Path,
+    text: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None,
+    replaces: str | None = None,
+    metadata: str | None = None,
+    flags: MemoryFlags | None = None,
+) -> Exit:
+    """Add files and folders, or one fact. Adding a folder again touches only what changed.
+
+    Args:
+        paths: Markdown, text, HTML, PDF, DOCX, CSV or JSON files, or folders of them.
+        text: A fact.
+        replaces: The id of the fact that --text makes outdated.
+        metadata: A JSON object, for filters.
+    """
+    if bool(paths) == (text is not None) or (replaces and paths):
+        raise ConfigError("Give files or folders, or else --text, perhaps with --replaces.")
+    labels = _json("--metadata", metadata)
+    if text is not None:
+        say(_with_memory(flags, lambda memory: memory.add(text, metadata=labels, replaces=replaces)))
+        return Exit.SUCCESS
+    with _progress("Adding") as progress:
+        report = _with_memory(flags, lambda memory: memory.add_files(*paths, metadata=labels, progress=progress))
+    for source, reason in report.failed.items():
+        say(f"Cannot read {source}: {reason.rstrip('.')}.", "red", to=sys.stderr)
+    if report.skipped:
+        say(
+            f"Skipped {_count(len(report.skipped), 'file')} of other kinds: {one_line(', '.join(report.skipped), 200)}",
+            to=sys.stderr,
+        )
+    others = "".join(
+        f", {len(files):,} {name}" for name in ("unchanged", "removed", "failed") if (files := getattr(report, name))
+    )
+    say(f"Added {_count(len(report.added), 'file')} in {_count(report.passages, 'passage')}{others}.")
+    return Exit.FAILED if report.failed else Exit.SUCCESS
+
+
+@app.command(sort_key=2)
+def search(
+    query: Text,
+    /,
+    *,
+    limit: int = 5,
+    where: Where = None,
+    relevant: bool = False,
+    json: bool = False,
+    flags: MemoryFlags | None = None,
+) -> None:
+    """Print the best items for a query.
+
+    Args:
+        query: In any language, with or without diacritics.
+        limit: How many, 5 by default.
+        relevant: Only what a run would recall.
+        json: Print a JSON array.
+    """
+    condition = _json("--where", where)
+    hits = _with_memory(flags, lambda memory: memory.search(query, limit, where=condition, only_relevant=relevant))
+    if json or not hits:
+        return print_json(list(map(_record, hits))) if json else say("Nothing found.")
+    for hit in hits:
+        say(f"{hit.score:.2f}  {one_line(hit.citation, 200)}  [{hit.id}]", "bold")
+        say(f"      {one_line(hit.text, 400)}")
+    return None
+
+
+@app.command(name="list", sort_key=3)
+def list_items(
+    *,
+    source: str | None = None,
+    where: Where = None,
+    history: str | None = None,
+    limit: int = 50,
+    json: bool = False,
+    flags: MemoryFlags | None = None,
+) -> None:
+    """List items in the order in which they were added.
+
+    Args:
+        source: Only this source, or the files in this folder.
+        history: Every version of the item with this id.
+        limit: How many, 50 by default; 0 for all.
+        json: Print a JSON array.
+    """
+
+    async def work(memory: Memory) -> list[Hit]:
+        if history:
+            return await memory.history(history)
+        hits: list[Hit] = []
+        async for hit in memory.items(where=_json("--where", where), source=source):
+            if len(hits) == limit > 0:
+                say(f"These are the first {limit:,}. Use --limit 0 for all.", "dim", to=sys.stderr)
+                break
+            hits.append(hit)
+        return hits
+
+    hits = _with_memory(flags, work)
+    if json or not hits:
+        return print_json(list(map(_record, hits))) if json else say("Nothing found.")
+    rows = [
+        (hit.id, "replaced" if hit.replaced_at else hit.kind, one_line(hit.citation, 50), one_line(hit.text, 70))
+        for hit in hits
+    ]
+    return print_table([("ID", "KIND", "SOURCE", "TEXT"), *rows], range(4))
+
+
+@app.command(sort_key=4)
+def forget(
+    *ids: str,
+    source: str | None = None,
+    older_than: str | None = None,
+    where: Where = None,
+    everything: Annotated[bool, Parameter(name="--all")] = False,
+    all_users: AllUsers = False,
+    flags: MemoryFlags | None = None,
+) -> Exit:
+    """Delete items for good: by id, or those that meet all the conditions. Exits 1 if ids or a source match nothing.
+
+    Args:
+        ids: As search and list show them.
+        source: This source, or the files in this folder.
+        older_than: An age, such as 90d.
+        everything: All shared knowledge, or with --user all of that user's memory.
+    """
+    condition = _json("--where", where)
+    if bool(ids) + bool(source or older_than or condition) + everything != 1:
+        raise ConfigError("Give ids; or --source, --older-than or --where; or --all.")
+
+    async def delete(view: Memory) -> int:
+        return await (
+            view.clear()
+            if everything
+            else view.delete(ids or None, source=source, older_than=older_than, where=condition)
+        )
+
+    async def work(memory: Memory) -> int:
+        return sum([await delete(view) for _, view in await _views(memory, all_users)])
+
+    say(f"Deleted {_count(deleted := _with_memory(flags, work), 'item')}.")
+    return Exit.FAILED if not deleted and (ids or source) else Exit.SUCCESS
+
+
+@app.command(sort_key=5)
+def export(*, all_users: AllUsers = False, flags: MemoryFlags | None = None) -> None:
+    """Print every item with its history, one JSON object a line."""
+
+    async def work(memory: Memory) -> None:
+        for owner, view in await _views(memory, all_users):
+            async for item in view.export():
+                print_json(item | owner)
+
+    _with_memory(flags, work)
+
+
+@app.command(name="import", sort_key=6)
+def import_items(
+    source: str, /, *, collection: str | None = None, keep_vectors: bool = False, flags: MemoryFlags | None = None
+) -> None:
+    """Add the items of an export, or of a Chroma collection.
+
+    Args:
+        source: A file from `reinlog memory export`; or, with --collection, Chroma's URL or folder.
+        collection: The Chroma collection.
+        keep_vectors: Take Chroma's vectors, if this store's embedder is what made them. By default texts are embedded.
+    """
+    from reinlog.memory.importing import import_chroma, import_export
+
+    if keep_vectors and not collection:
+        raise ConfigError("--keep-vectors needs --collection.")
+    with _progress("Importing") as progress:
+        added, blank = _with_memory(
+            flags,
+            lambda memory: (
+                import_chroma(memory, source, collection, keep_vectors, progress)
+                if collection
+                else import_export(memory, Path(source), progress)
+            ),
+        )
+    say(f"Imported {_count(added, 'item')}" + f", and left out {blank:,} without text" * bool(blank) + ".")
+
+
+@app.command(sort_key=7)
+def reembed(*, flags: MemoryFlags | None = None) -> None:
+    """Switch the whole store to another --embedder or --vectors. If it is interrupted, run it again."""
+    with _progress("Embedding") as progress:
+        done = _with_memory(flags, lambda memory: memory.reembed(progress))
+    say(f"Embedded {_count(done, 'item')}.")

@@ -1,0 +1,1 @@
+"""Files as passages that can be searched and cited."""

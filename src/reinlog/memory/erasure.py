@@ -1,0 +1,54 @@
+"""Deleting what memory derived from sessions and users that are gone."""
+
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from reinlog.checks import check_id
+from reinlog.errors import StoreError
+from reinlog.journal import Store
+from reinlog.memory.shelf import Shelf
+from reinlog.memory.shelf.values import owner_of
+
+
+@asynccontextmanager
+async def _erasing(location: str) -> AsyncIterator[Shelf]:
+    from reinlog.memory.vectors.mirror import Mirror
+
+    shelf = Shelf(Path(location))
+    mirror = Mirror(shelf)
+    try:
+        yield shelf
+        await shelf.scrub()
+        await mirror.send()
+    finally:
+        await mirror.close()
+        await shelf.close()
+
+
+async def erase_orphans(store: Store) -> None:
+    """Follows every deletion of sessions. If it is interrupted, the next run finishes it."""
+    pending = await store.erasures()
+    for location in {one.store for one in pending}:
+        here = [one for one in pending if one.store == location]
+        async with _erasing(location) as shelf:
+            await shelf.erase_origins([one.origin for one in here])
+        await store.erased(here)
+        if not os.path.exists(location):
+            raise StoreError(
+                f"The memory store {location} is gone. If it was moved, it still holds what came from these sessions."
+            )
+
+
+async def delete_user(store: Store, user: str, memory_file: Path | None = None) -> int:
+    """Their sessions, and their private memory in every namespace. Says how many sessions."""
+    deleted = await store.delete_user(check_id("user", user) or "")
+    known = {one.store for one in await store.erasures()} | {str(file) for file in (store.file, memory_file) if file}
+    for location in known:
+        async with _erasing(location) as shelf:
+            for space in await shelf.spaces():
+                if space.owner == owner_of(user) and (head := await shelf.head(space)):
+                    await shelf.erase_space(head)
+    await erase_orphans(store)
+    return deleted

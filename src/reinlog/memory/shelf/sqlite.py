@@ -1,0 +1,213 @@
+"""Memories in the embedded store."""
+
+import sqlite3
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import msgspec
+
+from reinlog.errors import SessionError
+from reinlog.journal import SpendKey, Spent
+from reinlog.journal.database import Work
+from reinlog.journal.file import SqliteFile
+from reinlog.journal.schema import ADD_SPEND
+from reinlog.memory.shelf.changes import IN_LIST, Changes, accept_vectors, listed, queue_vectors, read_settings
+from reinlog.memory.shelf.values import EMBEDDED, Draft, Head, Recorded, Space, Stored
+
+T = TypeVar("T")
+_SMALL = 64  # so many rows are handled on the event loop
+_ITEM = "SELECT row, id, text, kind, metadata, replaced_at, lineage, at, origin FROM memories"
+
+
+class Shelf(SqliteFile):
+    async def _read(self, query: str, *values: object, bulk: bool = False) -> list[Any]:
+        try:
+            database, _ = await self._open()
+        except SessionError:  # there is no store yet
+            return []
+        return await database.read(lambda db: db.execute(query, values).fetchall(), bulk=bulk)
+
+    async def _write(self, work: Work[T], *, bulk: bool = False) -> T:
+        database, _ = await self._open(create=True)
+        return await database.write(work, bulk=bulk)
+
+    async def recorded(self) -> Recorded | None:
+        return next((Recorded(*row) for row in await self._read("SELECT * FROM memory_settings")), None)
+
+    async def record(self, embedder: str, vectors: str) -> Recorded:
+        """A new embedder retires every vector at once. A new place for them is sent all that there are."""
+
+        def write(db: sqlite3.Connection) -> Recorded:
+            old = read_settings(db, embedder, vectors)
+            new = old._replace(vectors=vectors)
+            if embedder != old.embedder:
+                new = new._replace(embedder=embedder, generation=old.generation + 1, dimensions=0)
+            db.execute("UPDATE memory_settings SET embedder = ?, generation = ?, dimensions = ?, vectors = ?", new[1:])
+            if vectors != old.vectors:
+                db.execute("DELETE FROM memory_outbox")
+                db.execute("INSERT INTO memory_outbox (row) SELECT row FROM memories WHERE ? != ?", (vectors, EMBEDDED))
+            return new
+
+        return await self._write(write, bulk=True)
+
+    async def head(self, space: Space) -> Head | None:
+        query = "SELECT memory_settings.*, key, epoch, last_seq FROM memory_settings, memory_spaces"
+        rows = await self._read(f"{query} WHERE namespace = ? AND owner = ?", *space)
+        return Head(Recorded(*rows[0][:5]), *rows[0][5:]) if rows else None
+
+    async def spaces(self) -> list[Space]:
+        return [Space(*row) for row in await self._read("SELECT namespace, owner FROM memory_spaces", bulk=True)]
+
+    async def put(
+        self, space: Space, drafts: Sequence[Draft], embedder: str, vectors: str, outdated: Sequence[str] = ()
+    ) -> None:
+        """Add items, and remove what came from the `outdated` origins, all or nothing."""
+
+        def write(db: sqlite3.Connection) -> None:
+            recorded = accept_vectors(
+                db, read_settings(db, embedder, vectors), embedder, (draft.vector for draft in drafts)
+            )
+            db.execute("INSERT OR IGNORE INTO memory_spaces (namespace, owner) VALUES (?, ?)", space)
+            key = db.execute("SELECT key FROM memory_spaces WHERE namespace = ? AND owner = ?", space).fetchone()[0]
+            with Changes(db, key, recorded) as changes:
+                changes.delete(f"origin {IN_LIST}", listed(outdated))
+                changes.add(drafts)
+
+        await self._write(write, bulk=len(drafts) > _SMALL or bool(outdated))
+
+    async def set_vectors(self, head: Head, embedder: str, made: Sequence[tuple[int, int, bytes]]) -> None:
+        """Each is a row, its text's digest and its vector."""
+
+        def write(db: sqlite3.Connection) -> None:
+            recorded = accept_vectors(db, read_settings(db), embedder, (vector for _, _, vector in made))
+            db.executemany(
+                f"UPDATE memories SET generation = {recorded.generation}, digest = ?2, vector = ?3"
+                " WHERE row = ?1 AND replaced_at IS NULL",
+                made,
+            )
+            db.execute("UPDATE memory_spaces SET epoch = epoch + 1 WHERE key = ?", (head.key,))
+            queue_vectors(db, recorded, [row for row, _, _ in made])
+
+        await self._write(write, bulk=True)
+
+    async def delete_rows(self, head: Head, rows: Sequence[int]) -> int:
+        return await self._delete(head.key, f"row {IN_LIST}", listed(rows))
+
+    async def forget(self, head: Head, ids: Sequence[str]) -> int:
+        """A fact goes with the exchanges in which its versions were noted, or those would be recalled instead."""
+        named = f"SELECT row, lineage FROM memories WHERE space = {head.key} AND id {IN_LIST}"
+        facts = (
+            f"WITH named AS ({named}) SELECT origin, edition FROM memories WHERE kind = 'fact' AND origin NOTNULL"
+            " AND (row IN (SELECT row FROM named) OR lineage IN (SELECT lineage FROM named))"
+        )
+        where = f"id {IN_LIST} OR (kind = 'turn' AND (origin, edition) IN ({facts}))"
+        return await self._delete(head.key, where, listed(ids), listed(ids))
+
+    async def erase_origins(self, origins: Sequence[str]) -> None:
+        where = f"origin {IN_LIST}"
+        for (key,) in await self._read(f"SELECT DISTINCT space FROM memories WHERE {where}", listed(origins)):
+            await self._delete(key, where, listed(origins))
+
+    async def erase_space(self, head: Head) -> int:
+        def write(db: sqlite3.Connection) -> int:
+            with Changes(db, head.key, read_settings(db)) as changes:
+                deleted = changes.delete("TRUE")
+                changes.forget_removals()
+            db.execute("DELETE FROM memory_spaces WHERE key = ?", (head.key,))
+            return deleted
+
+        return await self._write(write, bulk=True)
+
+    async def _delete(self, key: int, where: str, *values: object) -> int:
+        def write(db: sqlite3.Connection) -> int:
+            with Changes(db, key, read_settings(db)) as changes:
+                return changes.delete(where, *values)
+
+        return await self._write(write, bulk=True)
+
+    async def scrub(self) -> None:
+        """The log still holds what was deleted."""
+        if self._opened:
+            await self._opened[0].tidy(shrink=False)
+
+    async def for_index(self, head: Head, after: int, limit: int) -> list[Any]:
+        query = (
+            "SELECT row, words, thread, speaker, day, traits, iif(generation = ?, vector, NULL) FROM memories"
+            " WHERE row > ? AND row <= ? AND replaced_at IS NULL LIMIT ?"
+        )
+        span, is_long = (head.row(after), head.row(head.last_seq)), head.last_seq - after > _SMALL
+        return await self._read(query, head.recorded.generation, *span, limit, bulk=is_long)
+
+    async def removals(self, head: Head, after: int) -> list[int] | None:
+        """None if they are no longer all on record."""
+        query = (
+            "SELECT (SELECT json_group_array(removed) FROM memory_removals WHERE row > ? AND row <= ?)"
+            " FROM memory_spaces WHERE key = ? AND epoch = ?"
+        )
+        found = await self._read(query, head.row(after), head.row(head.last_seq), head.key, head.epoch)
+        return msgspec.json.decode(found[0][0], type=list[int]) if found else None
+
+    async def labels(self, first: int, last: int) -> list[tuple[int, str, str]]:
+        """The kind and metadata of rows."""
+        query = "SELECT row, kind, metadata FROM memories WHERE row >= ? AND row <= ?"
+        return await self._read(query, first, last, bulk=last - first > _SMALL)
+
+    async def vectors(self, recorded: Recorded, rows: Sequence[int]) -> dict[int, bytes]:
+        query = f"SELECT row, vector FROM memories WHERE row {IN_LIST} AND generation = ? AND length(vector)"
+        return dict(await self._read(query, listed(rows), recorded.generation, bulk=len(rows) > 1000))
+
+    async def known_vectors(self, head: Head, digests: Sequence[int]) -> dict[str, bytes]:
+        query = (
+            f"SELECT text, vector FROM memories INDEXED BY memories_by_digest WHERE space = ? AND digest {IN_LIST}"
+            " AND digest NOTNULL AND generation = ? AND length(vector)"
+        )
+        values = (head.key, listed(digests), head.recorded.generation)
+        return dict(await self._read(query, *values, bulk=len(digests) > _SMALL))
+
+    async def unembedded(self, head: Head, after: int, limit: int, *, retired_too: bool) -> list[tuple[int, str]]:
+        lacking = f"(vector IS NULL OR generation != {head.recorded.generation})" if retired_too else "vector IS NULL"
+        table = "memories NOT INDEXED" if retired_too else "memories INDEXED BY memories_without_vector"
+        query = f"SELECT row, text FROM {table} WHERE space = ? AND row > ? AND row <= ? AND {lacking}"
+        span = (max(after, head.row(0)), head.row(head.last_seq))
+        return await self._read(f"{query} AND replaced_at IS NULL LIMIT ?", head.key, *span, limit, bulk=retired_too)
+
+    async def items(self, rows: Sequence[int]) -> dict[int, Stored]:
+        found = await self._read(f"{_ITEM} WHERE row {IN_LIST} AND replaced_at IS NULL", listed(rows))
+        return {row[0]: Stored(*row) for row in found}
+
+    async def page(self, head: Head, after: int, limit: int) -> list[Stored]:
+        span = (max(after, head.row(0)), head.row(head.last_seq))
+        rows = await self._read(f"{_ITEM} WHERE row > ? AND row <= ? LIMIT ?", *span, limit, bulk=True)
+        return [Stored(*row) for row in rows]
+
+    async def versions(self, head: Head, item_id: str) -> list[Stored]:
+        named = "FROM memories WHERE space = ?1 AND id = ?2"
+        query = f"{_ITEM} WHERE row IN (SELECT row {named}) OR lineage IN (SELECT lineage {named}) ORDER BY row"
+        return [Stored(*row) for row in await self._read(query, head.key, item_id)]
+
+    async def rows_from(self, head: Head, origin: str, edition: int) -> list[int]:
+        query = "SELECT row FROM memories WHERE origin = ? AND space = ? AND edition >= ?"
+        return [row for (row,) in await self._read(query, origin, head.key, edition)]
+
+    async def editions(self, head: Head, prefix: str) -> dict[str, int]:
+        query = "SELECT origin, edition FROM memories WHERE origin >= ? AND origin < ? AND +space = ? GROUP BY 1"
+        return dict(await self._read(query, prefix, prefix + "\U0010ffff", head.key, bulk=True))
+
+    async def outbox(self, limit: int) -> list[tuple[int, int]]:
+        return await self._read("SELECT id, row FROM memory_outbox LIMIT ?", limit)
+
+    async def sent(self, last: int, put: Sequence[int]) -> None:
+        """A row that was deleted while its vector was on its way is queued again, to be removed."""
+
+        def write(db: sqlite3.Connection) -> None:
+            db.execute("DELETE FROM memory_outbox WHERE id <= ?", (last,))
+            db.execute(
+                "INSERT INTO memory_outbox (row) SELECT value FROM json_each(?)"
+                " WHERE NOT EXISTS (SELECT 1 FROM memories WHERE row = value AND replaced_at IS NULL)",
+                (listed(put),),
+            )
+
+        await self._write(write)
+
+    async def add_spend(self, key: SpendKey, spent: Spent) -> None:
+        await self._write(lambda db: db.execute(ADD_SPEND, key + spent))

@@ -1,0 +1,1 @@
+"""Searching vectors in Chroma or Qdrant."""

@@ -1,0 +1,61 @@
+"""Keeping a vector database in step with the store, through an outbox that is written with each change."""
+
+from typing import TYPE_CHECKING
+
+from reinlog.journal.schema import MEMORY_SEQ_BITS
+from reinlog.memory.shelf import EMBEDDED, Head, Recorded, Shelf
+from reinlog.memory.vectors.client import Client
+from reinlog.memory.vectors.protocol import read_place
+
+if TYPE_CHECKING:
+    from reinlog.memory.arrays import Floats
+
+_BATCH = 1_000
+
+
+def _collection(recorded: Recorded) -> str:
+    return f"reinlog-{recorded.id}-{recorded.generation}"
+
+
+class Mirror:
+    def __init__(self, shelf: Shelf) -> None:
+        self._shelf = shelf
+        self._clients: dict[str, Client] = {}
+
+    def _client(self, recorded: Recorded) -> Client:
+        if recorded.vectors not in self._clients:
+            self._clients[recorded.vectors] = Client.share(read_place(recorded.vectors))
+        return self._clients[recorded.vectors]
+
+    async def send(self) -> None:
+        while (queued := await self._shelf.outbox(_BATCH)) and (recorded := await self._shelf.recorded()):
+            rows = list({row for _, row in queued})
+            found = await self._shelf.vectors(recorded, rows)
+            await self._apply(recorded, found, [row for row in rows if row not in found])
+            await self._shelf.sent(queued[-1][0], list(found))
+
+    async def _apply(self, recorded: Recorded, found: dict[int, bytes], gone: list[int]) -> None:
+        from reinlog.memory.arrays import unpacked
+
+        client, name, rows = self._client(recorded), _collection(recorded), list(found)
+        if gone:
+            await client.call(lambda vectors: vectors.remove(name, gone))
+        if found:
+            spaces, numbers = (
+                [row >> MEMORY_SEQ_BITS for row in rows],
+                unpacked(list(found.values()), recorded.dimensions),
+            )
+            await client.call(lambda vectors: vectors.put(name, rows, spaces, numbers.tolist()))
+
+    async def nearest(self, head: Head, vector: "Floats", count: int) -> list[int]:
+        await self.send()
+        name, client = _collection(head.recorded), self._client(head.recorded)
+        return list(await client.call(lambda vectors: vectors.nearest(name, head.key, vector.tolist(), count)))
+
+    async def drop(self, recorded: Recorded) -> None:
+        if recorded.vectors != EMBEDDED:
+            await self._client(recorded).call(lambda vectors: vectors.drop(_collection(recorded)))
+
+    async def close(self) -> None:
+        while self._clients:
+            await self._clients.popitem()[1].release()
