@@ -31,7 +31,9 @@ SHARES = 1 / np.arange(20, 20 + len(WORDS))
 
 def chroma(folder, embed=None):
     client = chromadb.PersistentClient(str(folder), chromadb.Settings(anonymized_telemetry=False))
-    return lambda name: client.create_collection(name, configuration={"hnsw": {"space": "cosine"}}, embedding_function=embed)
+    return lambda name: client.create_collection(
+        name, configuration={"hnsw": {"space": "cosine"}}, embedding_function=embed
+    )
 
 
 def chromas_embedder(folder):
@@ -62,10 +64,8 @@ async def each(ask, questions, clock=time.perf_counter):
 
 def row(title, ours, theirs=None, unit="ms"):
     figures = [f"{value:,.{2 if value < 100 else 0}f} {unit}" if value else "" for value in (ours, theirs)]
-    print(
-        f"| {title} | {figures[0]} | {figures[1]} | {f'{max(ours, theirs) / min(ours, theirs):.1f}x' if theirs else ''} |",
-        flush=True,
-    )
+    ratio = f"{ours / theirs if unit == 'a second' else theirs / ours:.1f}x" if theirs else ""
+    print(f"| {title} | {figures[0]} | {figures[1]} | {ratio} |", flush=True)
 
 
 async def query(folder):

@@ -5,7 +5,9 @@ import sys
 import pytest
 from double import Provider
 
-from reinlog import Agent
+from reinlog import Agent, ConfigError, Memory
+from reinlog.memory.embedding.local import LocalEmbedder
+from reinlog.memory.options import DEFAULT_EMBEDDER
 
 MODELS = {"anthropic": "claude-sonnet-5-6", "openai": "openai:claude-sonnet-5-6"}
 
@@ -75,3 +77,28 @@ def cli(provider, monkeypatch):
 
     run.start = start
     return run
+
+
+@pytest.fixture
+async def make_memory(provider):
+    """By words alone, unless an embedder is named. An openai: one is the provider's."""
+    made = []
+
+    def make(namespace="shop", embedder="none", **settings):
+        remote = {"base_url": provider.url, "api_key": "dummy"} if str(embedder).startswith("openai:") else {}
+        made.append(Memory(namespace=namespace, embedder=embedder, **remote | settings))
+        return made[-1]
+
+    yield make
+    for memory in made:
+        await memory.aclose()
+
+
+@pytest.fixture
+async def local_embedder():
+    """The default model, which is downloaded once. Without it a test skips, or in CI fails."""
+    try:
+        await LocalEmbedder(DEFAULT_EMBEDDER.removeprefix("local:")).prepare()
+    except ConfigError as error:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
+    return DEFAULT_EMBEDDER

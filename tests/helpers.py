@@ -16,6 +16,7 @@ from reinlog.testing import ScriptedModel, call
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
+REMOTE = "openai:text-embedding-3-small"
 
 
 def needs_shared(folder):
@@ -99,3 +100,15 @@ async def use_tool(name, settings=None, /, **arguments):
     model = ScriptedModel([call(name, **arguments), "done"])
     async with Agent(model, **{"tools": [name]} | (settings or {})) as agent:
         return (await agent.run("go")).tool_calls[0]
+
+
+async def found(memory, query, limit=5, **options):
+    return [hit.id for hit in await memory.search(query, limit, **options)]
+
+
+async def texts_in(memory, **options):
+    return [hit.text async for hit in memory.items(**options)]
+
+
+def stored_bytes():
+    return b"".join(file.read_bytes() for file in Path().rglob("*.db*") if file.is_file())

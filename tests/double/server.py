@@ -11,6 +11,7 @@ from aiohttp import web
 
 from double import rules, streams
 from double.billing import Meter
+from double.embeddings import Embeddings
 from double.script import Raw, Refuse, Say, as_step
 
 
@@ -23,6 +24,7 @@ class Provider:
     def __init__(self):
         self.script = []  # steps in order, or a function from the request to a step
         self.meter = Meter()
+        self.embeddings = Embeddings(self.meter)
         self.window = 1_000_000
         self.counts_tokens = True
         self.strict = True
@@ -56,6 +58,7 @@ class Provider:
         app.router.add_post("/v1/messages", self._handle)
         app.router.add_post("/v1/chat/completions", self._handle)
         app.router.add_post("/v1/messages/count_tokens", self._count)
+        app.router.add_post("/v1/embeddings", self.embeddings.handle)
         self._runner = web.AppRunner(app, shutdown_timeout=0.01, handler_cancellation=True, access_log=None)
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", self.port).start()

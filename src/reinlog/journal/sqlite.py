@@ -294,6 +294,7 @@ class SqliteStore(SqliteFile):
         database, _ = await self._open()
         query = "DELETE FROM memory_links WHERE origin = ? AND session IS NULL"
         await database.write(lambda db: db.executemany(query, [(one.origin,) for one in done]))
+        await database.tidy(shrink=False)
 
     def _delete_idle(self, db: sqlite3.Connection, presence: Presence, where: str, *values: object) -> int:
         found = db.execute(f"SELECT key, id, owner FROM sessions WHERE {where}", values).fetchall()

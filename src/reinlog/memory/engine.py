@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
+from itertools import chain, zip_longest
 from typing import NamedTuple
 
 import msgspec
@@ -20,9 +21,10 @@ from reinlog.memory.embedding.base import Embedder
 from reinlog.memory.hit import Hit
 from reinlog.memory.options import AUTO, DEFAULT_EMBEDDER, NO_EMBEDDER, Options
 from reinlog.memory.search.cache import Cache
+from reinlog.memory.search.cues import main_points
 from reinlog.memory.search.filters import Filter
 from reinlog.memory.search.query import Query
-from reinlog.memory.search.searcher import Meaning, Scope, Search
+from reinlog.memory.search.searcher import Meaning, Ranked, Scope, Search
 from reinlog.memory.shelf import EMBEDDED, SHARED, Draft, Head, Recorded, Shelf, Space, Stored
 from reinlog.memory.shelf.values import check_dimensions, other_embedder
 from reinlog.memory.vectors.mirror import Mirror
@@ -51,6 +53,8 @@ class Engine:
         self.shelf = Shelf(options.file)
         self.mirror, self._cache = Mirror(self.shelf), Cache(self.shelf)
         self._embedders: dict[str, Embedder] = {}
+        if options.is_users_cap and (unpriced := self.unpriced_embedder()):
+            raise unknown_price(unpriced)
 
     def own_meter(self) -> Meter:
         """For one call outside a run. It shows in `reinlog cost`."""
@@ -65,10 +69,7 @@ class Engine:
 
     def embedder(self, name: str) -> Embedder | None:
         if name != NO_EMBEDDER and name not in self._embedders:
-            embedder = self._options.make_embedder(name)
-            if self._options.is_users_cap and embedder.tariff.now() is None:
-                raise unknown_price(embedder.name)
-            self._embedders[name] = embedder
+            self._embedders[name] = self._options.make_embedder(name)
         return self._embedders.get(name)
 
     def unpriced_embedder(self) -> str | None:
@@ -199,28 +200,47 @@ class Engine:
             self._agree(recorded := next(iter(heads.values())).recorded if heads else await self.shelf.recorded())
             if recorded and question.vector is not None and recorded.dimensions:
                 check_dimensions(recorded, len(question.vector))
+            if recorded and heads and meter and question.vector is None:
+                self._warm_up(recorded.embedder)
             scopes = {space: await self._scope(space, head, question) for space, head in heads.items()}
             if not (scopes := {space: scope for space, scope in scopes.items() if scope.allowed.any()}):
                 return []
             assert recorded
-            query = Query(question.text) if question.text else None
             async with asyncio.timeout(patience) if patience else nullcontext():
-                meaning = await self._meaning(recorded, question, meter) if meter and recorded.dimensions else None
-                search = Search(self.shelf, self.mirror.nearest, query, meaning, question.limit)
-                ranked = await search.run(list(scopes.values()), only_relevant=question.only_relevant)
+                ranked = await self._rank(list(scopes.values()), recorded, question, meter)
             found, names = await self.shelf.items([one.row for one in ranked]), list(scopes)
             # Otherwise one was deleted or replaced in the meantime.
             if len(found) == len(ranked) and all(head.recorded == recorded for head in heads.values()):
                 return [hit_of(found[one.row], names[one.scope], one.score) for one in ranked]
 
-    async def _meaning(self, recorded: Recorded, question: Question, meter: Callable[[], Meter]) -> Meaning | None:
-        if question.vector is not None:
-            return Meaning(question.vector, 0)
-        if (embedder := self.embedder(recorded.embedder)) is None:
-            return None
-        vector = await embedder.embed_query(question.text, meter())
-        check_dimensions(recorded, len(vector))
-        return Meaning(vector, embedder.floor or 0)
+    def _warm_up(self, name: str) -> None:
+        """A model loads while the index does."""
+        if embedder := self.embedder(name):
+            embedder.warm_up()
+
+    async def _rank(
+        self, scopes: list[Scope], recorded: Recorded, question: Question, meter: Callable[[], Meter] | None
+    ) -> list[Ranked]:
+        """For relevance, each point of a message is also searched by itself, and they take turns in the result."""
+        texts = [
+            question.text,
+            *(main_points(question.text) if question.only_relevant and question.vector is None else ()),
+        ]
+        meanings: Sequence[Meaning | None] = [None] * len(texts)
+        if meter and recorded.dimensions and question.vector is not None:
+            meanings = [Meaning(question.vector, 0)]
+        elif meter and recorded.dimensions and (embedder := self.embedder(recorded.embedder)):
+            vectors = await embedder.embed_queries(texts, meter())
+            check_dimensions(recorded, len(vectors[0]))
+            meanings = [Meaning(vector, embedder.floor or 0) for vector in vectors]
+        rankings = []
+        for text, meaning in zip(texts, meanings, strict=True):
+            search = Search(self.shelf, self.mirror.nearest, Query(text) if text else None, meaning, question.limit)
+            rankings.append(await search.run(scopes, only_relevant=question.only_relevant))
+        taken: dict[int, Ranked] = {}
+        for one in filter(None, chain(*zip_longest(*rankings))):
+            taken.setdefault(one.row, one)
+        return list(taken.values())[: question.limit]
 
     async def _scope(self, space: Space, head: Head, question: Question) -> Scope:
         cached = await self._cache.get(space, head)

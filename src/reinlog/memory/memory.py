@@ -161,19 +161,8 @@ class Memory:
 
     async def recall(self, message: str, limit: int, since_prompt: int) -> tuple[list[Hit], str]:
         """For the loop: what is relevant, but for what the run's own context still holds; and any problem."""
-        from reinlog.memory.search.cues import main_points
-
         hidden = (self._run.origin, since_prompt) if self._run else None
-        hits: list[Hit] = []
-        for query in (message, *main_points(message)):
-            found, problem = await self._patiently(
-                self._question(query, limit, None, None, True)._replace(hidden=hidden)
-            )
-            hits += found
-            if problem:
-                break
-        best_first = sorted(hits, key=lambda hit: -hit.score)
-        return list({hit.text: hit for hit in best_first}.values())[:limit], problem
+        return await self._patiently(self._question(message, limit, None, None, True)._replace(hidden=hidden))
 
     async def _patiently(self, question: "Question") -> tuple[list[Hit], str]:
         """A run goes on by words alone when an embedder or a vector database is down, or the budget is spent."""

@@ -30,6 +30,11 @@ class LocalEmbedder(Embedder):
         self.name = name
         self._encoder: _Encoder | None = None
 
+    def warm_up(self) -> None:
+        if self._encoder is None and not _loading.locked():
+            # `prepare` meets any error again, and reports it.
+            asyncio.get_running_loop().run_in_executor(None, _load_once, self.name).add_done_callback(_ignore)
+
     async def prepare(self) -> None:
         self._encoder = self._encoder or await asyncio.to_thread(_load_once, self.name)
 
@@ -37,6 +42,10 @@ class LocalEmbedder(Embedder):
         await self.prepare()
         assert self._encoder
         return await asyncio.to_thread(self._encoder.encode_all, texts)
+
+
+def _ignore(loaded: "asyncio.Future[_Encoder]") -> object:
+    return loaded.cancelled() or loaded.exception()
 
 
 def _load_once(model: str) -> "_Encoder":

@@ -2,7 +2,7 @@
 
 import re
 
-from reinlog.memory.search.words import plain
+from reinlog.memory.search.words import plain, split
 
 ASKS, ENDS_ASKING, TELLS_WHEN, ABOUT_SELF = 1, 2, 4, 8
 
@@ -20,7 +20,8 @@ _ASKS_WHEN = re.compile(
     r"^when\b|how long|(what|which) (year|month|day|date)|khi nao|bao gio|(luc|ngay|hom|nam|thang) nao|bao lau"
     r"|什么时候|何时|哪[天年]|多久"
 )
-_SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[。！？\n])")
+_CLAUSE_END = re.compile(r"(?<=[.!?,;])\s+|(?<=[。！？，；\n])")
+_MOST_POINTS = 4
 
 
 def traits_of(text: str) -> int:
@@ -34,8 +35,6 @@ def asks_when(question: str) -> bool:
 
 
 def main_points(message: str) -> list[str]:
-    """In a long message the question is drowned by the story. These are its last two questions, or else its end."""
-    sentences = [sentence for sentence in _SENTENCE_END.split(message[-2000:]) if len(sentence.encode()) > 12]
-    if len(sentences) < 2:
-        return []
-    return [sentence for sentence in sentences if traits_of(sentence) & ASKS][-2:] or sentences[-1:]
+    """A message may ask for several things, or drown its question in a story. Its questions, then its last clauses."""
+    clauses = [clause.strip() for clause in _CLAUSE_END.split(message) if len(split(clause)) >= 4]
+    return sorted(clauses, key=lambda clause: traits_of(clause) & ASKS)[-_MOST_POINTS:] if len(clauses) > 1 else []

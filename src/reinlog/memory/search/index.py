@@ -93,10 +93,17 @@ class Index:
         return found
 
     def nearest_by_signs(self, vector: Floats, allowed: Flags, count: int) -> Ints:
-        agreement = np.zeros(len(self.rows), np.uint16)
+        usable = allowed & self.embedded
+        few = np.flatnonzero(usable) if np.count_nonzero(usable) < len(usable) // 4 else slice(None)
+        agreement = usable[few].astype(np.uint16)
         for codes, own in zip(self._codes, ~self._signs(vector[None])[:, 0], strict=True):
-            agreement += np.bitwise_count(codes ^ own)
-        return highest(agreement * (allowed & self.embedded), count)
+            agreement += np.bitwise_count(codes[few] ^ own)
+        agreement *= usable[few]
+        # With so few distinct values, a count of each finds the cut-off faster than a partition does.
+        above = np.bincount(agreement[::16])[::-1].cumsum() * 16
+        close = np.flatnonzero(agreement >= max(1, len(above) - 1 - above.searchsorted(4 * count)))
+        best = close[highest(agreement[close], count)] if len(close) >= count else highest(agreement, count)
+        return best if isinstance(few, slice) else few[best]
 
     @cached_property
     def size(self) -> int:

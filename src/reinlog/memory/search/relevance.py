@@ -18,7 +18,9 @@ def is_relevant(
     scored: Scored, circumstance: Floats, query: Query, unknown: float, size: int, *, has_meaning: bool
 ) -> Flags:
     """`unknown` is how much of the query no item has words for, as when it is in another language."""
-    needed = _THRESHOLD + _PER_LOG_SIZE * log(min(max(size, _SIZES[0]), _SIZES[1])) + _FOR_FEW_WORDS / (query.substance + 1)
+    needed = (
+        _THRESHOLD + _PER_LOG_SIZE * log(min(max(size, _SIZES[0]), _SIZES[1])) + _FOR_FEW_WORDS / (query.substance + 1)
+    )
     evidence = scored.words + _CIRCUMSTANCE * circumstance
     if has_meaning and not query.lacks_diacritics:
         evidence += scored.meaning * (_MEANING + _MEANING_OF_UNKNOWN_WORDS * unknown)

@@ -18,7 +18,7 @@ from reinlog.memory.shelf import EMBEDDED, Head, Shelf
 
 Nearest = Callable[[Head, Floats, int], Awaitable[list[int]]]
 _SEEDS, _JUDGED = 60, 6
-_SHORTLIST, _MOST_RESCORED = 300, 2_000
+_SHORTLIST, _MOST_RESCORED = 200, 2_000
 _BESIDE = np.arange(-1, 3)  # the answer to a turn that matches comes after it
 _WITHOUT_DIACRITICS = 0.4
 _NO_MATCHES = Matches(*np.empty((3, 0), np.int64))
@@ -51,7 +51,7 @@ class Search:
 
     async def run(self, scopes: Sequence[Scope], *, only_relevant: bool) -> list[Ranked]:
         size = sum(scope.index.size for scope in scopes)
-        matches = await compute(size, self._match, scopes, size)
+        matches = await compute(size * bool(self._query), self._match, scopes, size)
         ranked = []
         for number, (scope, found) in enumerate(zip(scopes, matches, strict=True)):
             scored, circumstance = await self._score(scope, found)
@@ -80,7 +80,8 @@ class Search:
 
     async def _score(self, scope: Scope, matches: Matches) -> tuple[Scored, Floats]:
         index, allowed, size = scope.index, scope.allowed, len(scope.index.rows)
-        words, circumstance, meaning = await compute(size, self._estimate, index, matches)
+        is_heavy = self._query is not None or index.vectors is not None
+        words, circumstance, meaning = await compute(size * is_heavy, self._estimate, index, matches)
         count, plain, is_known = max(_SEEDS * index.has_turns, self._limit, _JUDGED), words + circumstance, None
         eligible = allowed & ((plain > 0) | index.embedded if self._meaning else plain > 0)
         if self._meaning and index.vectors is None:
@@ -124,11 +125,12 @@ class Search:
 
     async def _shortlist(self, scope: Scope, vector: Floats, plain: Floats) -> Ints:
         index, allowed = scope.index, scope.allowed
-        if (choices := int(np.count_nonzero(allowed))) <= _SHORTLIST or choices <= min(_MOST_RESCORED, index.size // 4):
+        choices, count = int(np.count_nonzero(allowed)), max(_SHORTLIST, 4 * self._limit)
+        is_embedded = index.head.recorded.vectors == EMBEDDED
+        if choices <= count or (not is_embedded and choices <= min(_MOST_RESCORED, index.size // 4)):
             return np.flatnonzero(allowed)
-        count = max(_SHORTLIST, 4 * self._limit)
-        if index.head.recorded.vectors == EMBEDDED:
-            nearest = await compute(index.size, index.nearest_by_signs, vector, allowed, count)
+        if is_embedded:
+            nearest = await compute(choices // 10, index.nearest_by_signs, vector, allowed, count)
         else:  # it knows nothing of filters
             nearest = index.places(await self._nearest(index.head, vector, min(count * index.size // choices, 10_000)))
         matching = np.flatnonzero((plain > 0) & allowed)

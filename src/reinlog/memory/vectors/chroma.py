@@ -26,7 +26,9 @@ class Chroma:
         return self._client.get_collection(name, embedding_function=None)
 
     def put(self, collection: str, rows: Sequence[int], spaces: Sequence[int], vectors: list[list[float]]) -> None:
-        made = self._client.get_or_create_collection(collection, configuration={"hnsw": {"space": "cosine"}}, embedding_function=None)
+        made = self._client.get_or_create_collection(
+            collection, configuration={"hnsw": {"space": "cosine"}}, embedding_function=None
+        )
         made.upsert(list(map(str, rows)), vectors, [{"space": space} for space in spaces])
 
     def remove(self, collection: str, rows: Sequence[int]) -> None:
