@@ -28,6 +28,8 @@ bench: .venv/with-dev
 	$(BIN)/python bench/bill.py
 	$(BIN)/python bench/tools.py
 	$(BIN)/python bench/insight.py
+	$(BIN)/python bench/recall.py
+	$(BIN)/python bench/memory.py
 	$(BIN)/python bench/run.py
 
 $(BIN)/pip:

@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 
@@ -10,6 +11,8 @@ from reinlog.memory.embedding.local import LocalEmbedder
 from reinlog.memory.options import DEFAULT_EMBEDDER
 
 MODELS = {"anthropic": "claude-sonnet-5-6", "openai": "openai:claude-sonnet-5-6"}
+# A background job starts with Ctrl-C ignored, and so would the servers and commands that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

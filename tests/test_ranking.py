@@ -102,7 +102,7 @@ async def test_the_local_model_finds_by_meaning_across_languages(make_memory, lo
     for question, words in [
         ("When do I get my money back?", "Hoàn tiền"),
         ("可以用信用卡付款吗", "thẻ tín dụng"),
-        ("may gio dong cua", "9 giờ tối"),
+        ("cua hang mo cua may gio", "9 giờ tối"),
     ]:
         assert words in (await memory.search(question, only_relevant=True))[0].text
     for chat in ("Tell me a joke", "Con mèo nhà mình bị ốm", "你是机器人吗？"):

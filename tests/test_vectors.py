@@ -144,13 +144,14 @@ async def test_a_write_while_the_server_is_down_is_kept_and_sent_later(make_memo
 
 
 async def test_a_chroma_collection_is_imported(chroma_url, make_memory, cli):
-    import chromadb
+    from reinlog.memory.vectors.chroma import Chroma
 
-    client = chromadb.HttpClient(chroma_url, settings=chromadb.Settings(anonymized_telemetry=False))
-    source = client.create_collection("faq", embedding_function=None)
+    chroma = Chroma(read_place(f"chroma:{chroma_url}"), None)
+    source = chroma._client.create_collection("faq", embedding_function=None)
     texts = [f"thing{n}" for n in range(1100)]
     source.add(texts, list(map(vector_of, texts)), [{"source": "faq.md", "time": 5, "kind": "mine"}] * 1100, texts)
     source.add(["bare"], [vector_of("x")])
+    chroma.close()
     for _ in range(2):
         done = cli("memory", "import", chroma_url, "--collection", "faq", "--keep-vectors", "--embedder", "none")
         assert done.stdout == "Imported 1,100 items, and left out 1 without text.\n"

@@ -46,6 +46,10 @@ class Chroma:
             self._client.delete_collection(collection)
 
     def close(self) -> None:
+        # Chroma's own close leaves its connections to a server open.
+        for client in (self._client, getattr(self._client, "_admin_client", None)):
+            if connections := getattr(getattr(client, "_server", None), "_session", None):
+                connections.close()
         self._client.close()
 
     def read(self, collection: str, *, with_vectors: bool) -> Iterator[list[Json]]:
