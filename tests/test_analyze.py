@@ -371,3 +371,10 @@ def test_a_cut_line_of_a_recorder_file_loses_no_later_session():
     Path("r.jsonl").write_text("\n".join([lines[0], lines[1][:-130], lines[2], last]))
     analysis = report_on("r.jsonl", "gpt-4o")
     assert (len(analysis.sessions), analysis.skipped["unreadable lines"], len(analysis.skipped)) == (4, 1, 3)
+
+
+def test_an_export_with_sorted_keys_reads_the_same(cli, tmp_path):
+    original = ROOT / "examples/invoice/loop.jsonl"
+    lines = [json.dumps(json.loads(line), sort_keys=True) for line in original.read_text().splitlines()]
+    (tmp_path / "sorted.jsonl").write_text("\n".join(lines))
+    assert cli("cost", "sorted.jsonl", "--csv").stdout == cli("cost", str(original), "--csv").stdout != ""

@@ -67,6 +67,7 @@ def paragraph(text, style="Normal"):
         "sep=;\nMã;Tên;Giá;\nA1;Áo, trắng;1,5;\nA2;Quần;2;\n",
         "Mã\tTên\tGiá\r\nA1\tÁo, trắng\t1,5\r\nA2\tQuần\t2\r\n".encode("utf-16"),
         unicodedata.normalize("NFD", CSV).replace("\n", "\r"),
+        CSV.replace(" ", "\xa0"),
         CSV.replace("\nA2", "\nMã,Tên,Giá\nA2"),
     ],
 )

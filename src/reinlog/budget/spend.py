@@ -23,7 +23,9 @@ def _day(number: int) -> str:
 
 def spend_key(at: int, agent: str, model: str, tools: Iterable[str], prompt: int) -> SpendKey:
     band = _BANDS[min(bisect_left(_BANDS, prompt), len(_BANDS) - 1)]
-    return SpendKey(_day(at // _DAY_MS), agent, model, ",".join(sorted(set(tools))), band)
+    return SpendKey(
+        _day(at // _DAY_MS), agent, model, ",".join(sorted({name.replace(",", "_") for name in tools})), band
+    )
 
 
 def one_call(usage: Usage, cost: int | None, unconfirmed: int = 0) -> Spent:

@@ -76,6 +76,7 @@ class Database:
     def _migrate(self) -> None:
         connection = self._connection
         outdated = self._version() < FORMAT_VERSION
+        connection.execute("PRAGMA page_size=2048")  # of a new file. A commit writes whole pages, and rows are small.
         deadline = time.monotonic() + LOCK_SECONDS
         while True:  # switching to WAL ignores the busy timeout
             try:

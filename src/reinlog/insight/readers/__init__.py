@@ -14,6 +14,7 @@ from reinlog.insight.trace import Reading, Trace
 _SNIFF_BYTES = 1 << 20
 _RECORDER = re.compile(rb'"(total_input|total_output)"\s*:|"steps"\s*:\s*\[')
 _CLAUDE_CODE = re.compile(rb'"(sessionId|leafUuid|parentUuid|messageId)"\s*:|"type"\s*:\s*"assistant"')
+_EXPORT = re.compile(rb'{[^{\n]*"type"\s*:\s*"reinlog_session"')
 _KINDS = "a Claude Code transcript, a recorder file or a session from `reinlog export`, in UTF-8"
 
 
@@ -57,7 +58,7 @@ def _kind(start: bytes) -> str | None:
     start = start.removeprefix(b"\xef\xbb\xbf").lstrip()
     if not start.startswith((b"{", b"[")):
         return None
-    if b'"reinlog_session"' in start[:40]:
+    if _EXPORT.match(start):
         return "export"
     transcript, recorded = _CLAUDE_CODE.search(start), _RECORDER.search(start)
     if transcript and not (recorded and recorded.start() < transcript.start()):

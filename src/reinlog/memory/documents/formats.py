@@ -18,7 +18,7 @@ def _of_text(read: Callable[[str], Iterator[Passage]]) -> Reader:
             raise ValueError("it is not Unicode text. Save it as UTF-8") from None
         if "\0" in text:
             raise ValueError("it is not text")
-        return read(composed(text).replace("\r\n", "\n").replace("\r", "\n"))
+        return read(composed(text).replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " "))
 
     return read_bytes
 

@@ -59,7 +59,10 @@ def _parse(text: str) -> Any:
 
 
 def read_json(text: str) -> Iterator[Passage]:
-    return _walk(_parse(text), "")
+    try:
+        return _walk(_parse(text), "")
+    except json.JSONDecodeError as error:
+        raise ValueError(f"it is not valid JSON: {error}") from None
 
 
 def read_json_lines(text: str) -> Iterator[Passage]:
