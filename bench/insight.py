@@ -19,7 +19,6 @@ import aiohttp
 
 from reinlog import Agent, tool
 from reinlog.insight.analysis import analyze
-from reinlog.insight.readers.journal import trace_of
 from reinlog.insight.trace import Reading
 from reinlog.testing import ScriptedModel, call
 
@@ -126,7 +125,7 @@ async def session(scratch):
         times = []
         for _ in range(5):
             started = time.perf_counter()
-            report = analyze([trace_of("s", await agent.history("s"))], Reading(detailed=True))
+            report = analyze(traces_of(Recording("s", await agent.history("s"), {})), Reading(detailed=True))
             times.append(time.perf_counter() - started)
     assert len(report.steps) > 1000
     print(f"| a 1,000-step session read and analysed | {median(times):.3f} s |")

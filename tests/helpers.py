@@ -1,4 +1,5 @@
 import asyncio
+import dataclasses
 import json
 import os
 import shutil
@@ -12,6 +13,10 @@ from pathlib import Path
 import pytest
 
 from reinlog import Agent, tool
+from reinlog.insight.export import Recording, from_store
+from reinlog.insight.readers.journal import traces_of
+from reinlog.insight.replay import replay
+from reinlog.journal import open_store
 from reinlog.testing import ScriptedModel, call
 
 ROOT = Path(__file__).parent.parent
@@ -112,3 +117,24 @@ async def texts_in(memory, **options):
 
 def stored_bytes():
     return b"".join(file.read_bytes() for file in Path().rglob("*.db*") if file.is_file())
+
+
+def trace_of(session_id, events):
+    return next(traces_of(Recording(session_id, events, {})))
+
+
+async def recording(session_id="s"):
+    store = open_store()
+    try:
+        return await from_store(store, session_id)
+    finally:
+        await store.close()
+
+
+def offline(agent, **changes):
+    return dataclasses.replace(agent, **{"api_key": None, "base_url": None, "store": "unused/"} | changes)
+
+
+async def difference(agent, session_id="s", **changes):
+    """What a replay finds, as text."""
+    return str(await replay(await recording(session_id), offline(agent, **changes)) or "")

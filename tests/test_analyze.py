@@ -9,7 +9,7 @@ from pathlib import Path
 import genai_prices
 import pytest
 from double import Refuse, Say, use
-from helpers import ROOT, SHARED, lookup, needs_shared
+from helpers import ROOT, SHARED, lookup, needs_shared, trace_of
 from pydantic import BaseModel
 
 from reinlog import ConfigError, ToolError, tool
@@ -18,7 +18,6 @@ from reinlog.events import Usage
 from reinlog.insight.analysis import analyze
 from reinlog.insight.costs import spend_in, tabulate
 from reinlog.insight.readers import read_path
-from reinlog.insight.readers.journal import trace_of
 from reinlog.insight.trace import Reading
 from reinlog.journal import open_store
 

@@ -54,7 +54,7 @@ async def test_reading_an_empty_memory_finds_nothing_and_makes_no_store(make_mem
         ("just text", "must be a dict"),
         ({"text": "x" * 100_001}, "add_files"),
         ({"text": "x", "time": "last week"}, "2027-01-02T09:00"),
-        ({"text": "x", "kind": "note"}, "fact, turn or document"),
+        ({"text": "x", "kind": "note"}, "fact, turn, document"),
         ({"text": "x", "metadata": [1]}, "must be a dict"),
         ({"text": "x", "owner": object()}, "Item 2"),
         ({"text": "x", "id": "a\nb"}, "printable"),

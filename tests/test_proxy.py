@@ -16,14 +16,13 @@ import anthropic
 import openai
 import pytest
 from double import Raw, Refuse, Say, use
-from helpers import ROOT, SHARED, free_port, needs_shared, program, result_count
+from helpers import ROOT, SHARED, free_port, needs_shared, program, result_count, trace_of
 from test_attachments import picture
 
 from reinlog.budget.money import to_pico
 from reinlog.insight.analysis import analyze
 from reinlog.insight.proxy.caps import SharedCap
 from reinlog.insight.proxy.server import Proxy
-from reinlog.insight.readers.journal import trace_of
 from reinlog.insight.trace import Reading
 from reinlog.journal import open_store
 from reinlog.models.endpoint import resolve_endpoint

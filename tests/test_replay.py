@@ -1,5 +1,4 @@
 import asyncio
-import dataclasses
 import itertools
 import json
 import random
@@ -7,28 +6,14 @@ from pathlib import Path
 
 import pytest
 from double import Refuse, Say, use
-from helpers import lookup, text_of, until
+from helpers import lookup, offline, recording, text_of, until
 from test_attachments import picture
 from test_context import is_summary
 from test_hooks import answering, pre
 
 from reinlog import Agent, ConfigError, ToolError, tool
-from reinlog.insight.export import from_store
 from reinlog.insight.replay import replay
-from reinlog.journal import open_store
 from reinlog.testing import assert_replays
-
-
-async def recording(session_id="s"):
-    store = open_store()
-    try:
-        return await from_store(store, session_id)
-    finally:
-        await store.close()
-
-
-def offline(agent, **changes):
-    return dataclasses.replace(agent, **{"api_key": None, "base_url": None, "store": "unused/"} | changes)
 
 
 @pytest.mark.parametrize("seed", range(60))

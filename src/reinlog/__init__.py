@@ -11,9 +11,10 @@ from reinlog.errors import (
     StoreError,
     ToolError,
 )
+from reinlog.events import PendingCall
 from reinlog.memory import Hit, Memory
 from reinlog.policy.hooks import HookMatcher
-from reinlog.result import PendingCall, Result, ToolCall
+from reinlog.result import Attempt, Result, StepResult, ToolCall, Verdict
 from reinlog.tools.attachments import Attachment
 from reinlog.tools.context import ToolContext
 from reinlog.tools.definition import Tool, tool
@@ -21,6 +22,7 @@ from reinlog.tools.definition import Tool, tool
 __all__ = [
     "Agent",
     "Attachment",
+    "Attempt",
     "ConfigError",
     "EmbeddingError",
     "Hit",
@@ -31,11 +33,13 @@ __all__ = [
     "Result",
     "SessionBusyError",
     "SessionError",
+    "StepResult",
     "StoreError",
     "Tool",
     "ToolCall",
     "ToolContext",
     "ToolError",
+    "Verdict",
     "load_agent",
     "tool",
 ]

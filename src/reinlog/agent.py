@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import AsyncGenerator, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self, TypedDict, TypeVar, Unpack
 
@@ -16,17 +16,18 @@ from reinlog.events import JournalEvent, LiveEvent, UserMessage
 from reinlog.journal import open_store
 from reinlog.loop import inbox
 from reinlog.loop.fork import fork_session
-from reinlog.loop.run import run_session
+from reinlog.loop.ownership import run_session
 from reinlog.loop.session import Listener
-from reinlog.loop.setup import Setup, refuse_unbounded
+from reinlog.loop.setup import unbounded
 from reinlog.memory import erasure
+from reinlog.planning import assemble
 from reinlog.result import Result
-from reinlog.settings import Settings
+from reinlog.settings import CAPS, Settings
 from reinlog.tools.attachments import Attachable, Prepared, is_url, prepare
 
 T = TypeVar("T")
 MAX_PROMPT_CHARACTERS = 10_000_000
-_ADJUSTABLE = ("max_budget_usd", "max_session_usd", "max_turns", "max_tokens")
+_ADJUSTABLE = (*CAPS, "max_turns", "max_tokens")
 
 
 class RunOptions(TypedDict, total=False):
@@ -45,7 +46,7 @@ class Agent(Settings):
 
     def __post_init__(self) -> None:
         self._store = open_store(self.store)
-        self.setup = Setup(self, self._store.file)  # for reinlog's own layers above this one
+        self.setup = assemble(self, self._store.file)  # for reinlog's own layers above this one
 
     def __setattr__(self, name: str, value: object) -> None:
         if "setup" in vars(self) and name in self.__dataclass_fields__ and name not in _ADJUSTABLE:
@@ -149,7 +150,7 @@ class Agent(Settings):
         attachments: Sequence[Attachable] = (),
     ) -> Result:
         setup, asked_ns = self.setup, time.time_ns()
-        setup.caps = setup.check_caps()
+        setup.read_limits()
         check_id("session_id", session_id)
         check_id("user", user)
         if prompt is None and session_id is None and not attachments:
@@ -157,26 +158,20 @@ class Agent(Settings):
         message = await self._read_message(prompt, attachments) if prompt is not None or attachments else None
         await self.prepare()
         session_id = session_id or new_session_id()
-        watching = (
-            setup.tracing.watch(session_id, self.name, setup.definition, listener)
-            if setup.tracing
-            else nullcontext(listener)
+        return await run_session(
+            setup, self._store, session_id, message, user=user, deps=deps, listener=listener, asked_ns=asked_ns
         )
-        with watching as listener:
-            return await run_session(
-                setup, self._store, session_id, message, user=user, deps=deps, listener=listener, asked_ns=asked_ns
-            )
 
     async def _read_message(self, prompt: str | None, attachments: Sequence[Attachable]) -> list[Prepared]:
         if isinstance(attachments, (str, bytes, os.PathLike)):
             raise ConfigError('attachments must be a list, such as ["invoice.png"].')
         parts: list[Prepared] = []
         for source in attachments or ():
-            if is_url(source):
-                refuse_unbounded(self.setup.caps, "An attachment by URL")
+            if is_url(source) and self.setup.caps.is_any:
+                raise unbounded("An attachment by URL")
             parts += await asyncio.to_thread(prepare, source)
-        if not self.setup.model.sees_media and not all(isinstance(part, str) for part in parts):
-            raise ConfigError(f"{self.setup.model.id} reads only text, so it cannot take an image or a PDF.")
+        if not (model := self.setup.models.cascade[0]).sees_media and not all(isinstance(p, str) for p in parts):
+            raise ConfigError(f"{model.id} reads only text, so it cannot take an image or a PDF.")
         if prompt or not parts:
             parts.append(_check_prompt(prompt))
         return parts

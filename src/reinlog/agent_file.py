@@ -19,15 +19,18 @@ from reinlog.events import Json
 from reinlog.memory import Memory
 from reinlog.models.endpoint import read_environment
 from reinlog.policy.hooks import HookMatcher
-from reinlog.settings import Settings
+from reinlog.settings import CAPS, Settings
 from reinlog.text import did_you_mean
 
 KEYS = [setting.name for setting in fields(Settings)]
 # TOML has no null.
-_LIFTABLE = ("max_budget_usd", "max_session_usd", "max_turns")
+_LIFTABLE = (*CAPS, "max_turns")
 # Not the system prompt, where ${...} is just text and would put a secret in the journal.
 _EXPANDED = (
     "model",
+    "fallback",
+    "escalate_to",
+    "check",
     "base_url",
     "api_key",
     "headers",
@@ -45,13 +48,17 @@ _REFERENCE = re.compile(r"(.+\.py):(\w+)")
 
 def load_agent(path: str | os.PathLike[str], **overrides: Any) -> Agent:
     """Build the agent that a TOML file describes. Its paths are relative to the file. Keywords outrank it."""
-    path = Path(path)
+    return _load(Path(path), overrides, ())
+
+
+def _load(path: Path, overrides: Json, above: tuple[Path, ...]) -> Agent:
     try:
         settings = _read(path)
-        folder = path.resolve().parent
+        if isinstance(settings.get("planning"), dict) and isinstance(overrides.get("planning"), dict):
+            overrides = overrides | {"planning": settings["planning"] | overrides["planning"]}
         for key in overrides:
             settings.pop(key, None)
-        files = _Files(folder)
+        files = _Files(*above, path.resolve())
         files.resolve(settings)
         if "memory" in settings:
             settings["memory"] = _memory(settings["memory"], {"store": (settings | overrides).get("store")}, {})
@@ -69,7 +76,7 @@ def load_memory(path: str | os.PathLike[str], **overrides: Any) -> Memory:
         settings = {key: value for key, value in _read(Path(path)).items() if key in ("memory", "store")}
         if "memory" not in settings:
             raise ConfigError("it has no [memory] table.")
-        _Files(Path(path).resolve().parent).resolve(settings)
+        _Files(Path(path).resolve()).resolve(settings)
         return _memory(settings["memory"], {"store": settings.get("store")}, overrides)
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from None
@@ -115,8 +122,9 @@ def _read_text(path: Path) -> str:
 class _Files:
     """Resolves what an agent file says about other files, and notes those that define the agent."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, *loading: Path) -> None:
+        """The file comes last, after those whose subagent it is."""
+        self._folder, self._loading = loading[-1].parent, loading
         self.used: list[str] = []
 
     def resolve(self, settings: Json) -> None:
@@ -126,7 +134,7 @@ class _Files:
         for key, value in settings.items():
             settings[key] = self._value(key, _expand(value, key) if key in _EXPANDED else value)
 
-    def _value(self, key: str, value: Any) -> Any:
+    def _value(self, key: str, value: Any) -> Any:  # noqa: C901 - one flat case for each key
         match key, value:
             case _, "none" if key in _LIFTABLE:
                 return None
@@ -138,6 +146,10 @@ class _Files:
                 return f"{value.partition(':')[0]}:{self._path(value.partition(':')[2])}"
             case "tools", list():
                 return [self._object(entry) for entry in value]
+            case "check" | "escalate_if", _:
+                return self._object(value)
+            case "skills", list():
+                return [self._path(path) for path in value]
             case "output", str():
                 return self._json(value) if value.endswith(".json") else self._object(value)
             case "hooks", dict():
@@ -173,11 +185,18 @@ class _Files:
         except msgspec.DecodeError as error:
             raise ConfigError(f"{path} is not valid JSON: {error}.") from None
 
+    def _subagent(self, entry: str) -> Agent:
+        if (path := Path(self._path(entry)).resolve()) in self._loading:
+            raise ConfigError(f"tools: {entry} would be its own subagent.")
+        return _load(path, {}, self._loading)
+
     def _matcher(self, matcher: "_Matcher") -> HookMatcher:
         return HookMatcher(matcher.matcher, [self._object(entry) for entry in matcher.hooks], matcher.timeout)
 
     def _object(self, entry: Any) -> Any:
-        """What "file.py:name" names. Anything else is returned as it is."""
+        """What "file.py:name" or "agent.toml" names. Anything else is returned as it is."""
+        if isinstance(entry, str) and entry.endswith(".toml"):
+            return self._subagent(entry)
         if not isinstance(entry, str) or not (reference := _REFERENCE.fullmatch(entry)):
             return entry
         return _import(entry, Path(self._use(reference[1])).resolve(), reference[2])

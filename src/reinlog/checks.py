@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from reinlog.errors import ConfigError
+from reinlog.text import composed
 
 
 def duration_ms(name: str, value: str | float) -> int:
@@ -23,6 +24,13 @@ def convert_setting(name: str, value: Any, expected: Any) -> Any:
         return msgspec.convert(value, expected)
     except msgspec.ValidationError as error:
         raise ConfigError(f"{name}: {str(error).replace('`', '')}.") from None
+
+
+def convert_pattern(name: str, value: Any) -> re.Pattern[str]:
+    try:
+        return re.compile(composed(convert_setting(name, value, str)), re.I)
+    except re.error as error:
+        raise ConfigError(f"{name}: this is not a regular expression: {error}.") from None
 
 
 def require_extra(extra: str, *packages: str) -> None:

@@ -24,8 +24,24 @@ Subtype = Literal[
 Purpose = Literal["turn", "wrap_up", "summary"]
 CallStatus = Literal["ok", "error", "invalid", "denied", "unknown"]
 NoticeKind = Literal[
-    "loop", "wrap_up", "cut_off", "misfire", "empty", "repair", "continue", "hook", "stop_hook", "recall"
+    "loop",
+    "wrap_up",
+    "cut_off",
+    "misfire",
+    "empty",
+    "repair",
+    "continue",
+    "hook",
+    "stop_hook",
+    "recall",
+    "brief",
+    "plan",
+    "retry",
+    "escalated",
 ]
+RouteKind = Literal["start", "up", "fallback"]
+Role = Literal["subagent", "step", "critic"]
+StepState = Literal["pending", "in_progress", "completed", "failed", "blocked"]
 Effect = Literal["none", "idempotent", "once"]
 
 ZERO = Decimal(0)
@@ -82,6 +98,7 @@ class Definition(Value, frozen=True):
     model: str
     system: str = ""
     tools: list[Json] = []
+    step_tools: list[Json] = []  # those that only a plan's steps are given
 
 
 class Call(Value, frozen=True):
@@ -96,6 +113,45 @@ class Note(Value, frozen=True):
 
     text: str
     expires_at: int | None = None  # Unix time in milliseconds
+
+
+class PendingCall(Value, frozen=True):
+    """A call that waits for `approve` or `deny`."""
+
+    call_id: str
+    name: str
+    input: Json
+    reason: str
+
+
+class DoneCall(Value, frozen=True):
+    """A call with effects that succeeded."""
+
+    name: str
+    input: Json
+    result: str
+    local: bool = False  # it changed only the workspace
+
+
+class Bill(Value, frozen=True):
+    """All that a session has used, with its children."""
+
+    cost_usd: Decimal = ZERO
+    unconfirmed_usd: Decimal = ZERO
+    unpriced_tokens: int = 0
+    turns: int = 0
+    api_ms: int = 0
+    usage: Usage = Usage()
+    estimated: bool = False
+
+
+class PlanStep(Value, frozen=True):
+    id: str
+    description: str
+    success: str
+    depends_on: list[str] = []
+    tools: list[str] = []
+    replaces: list[str] = []  # steps of an earlier plan that were not done
 
 
 class Event(Struct, kw_only=True, omit_defaults=True, tag_field="type", gc=False):
@@ -124,6 +180,7 @@ class Forked(Event, tag="forked"):
 class RunStarted(Event, tag="run_started"):
     max_budget_usd: Decimal | None = None
     max_session_usd: Decimal | None = None
+    max_daily_usd: Decimal | None = None
     max_turns: int | None = None
     window: int | None = None
     origin: Json | None = None  # how the command line built the agent, so that it can do so again
@@ -132,7 +189,7 @@ class RunStarted(Event, tag="run_started"):
 class GenerationStarted(Event, tag="generation_started"):
     """The model's context is rebuilt from here. Fields that are left out keep their earlier value."""
 
-    reason: Literal["start", "definition", "compaction", "overflow", "signature", "refused", "history"]
+    reason: Literal["start", "definition", "routed", "compaction", "overflow", "signature", "refused", "history"]
     definition: Definition | None = None
     clear_before: int = 0  # tool results before this event become references
     summary: str | None = None  # stands for everything before `keep_from`, except the current prompt
@@ -200,6 +257,7 @@ class ModelReplied(Event, tag="model_replied"):
     estimated: bool = False  # the provider reported no usage
     unconfirmed_usd: Decimal = ZERO  # how much more than an estimate the call may have cost
     overrun: float = 0  # how many times its reservation the call cost, when that is over 1
+    saved_usd: Decimal = ZERO  # against the same tokens on a cascade's strongest model
     malformed: dict[str, str] = {}
     extra: Json = {}  # other fields of the provider's message
 
@@ -234,6 +292,7 @@ class ModelFailed(Event, tag="model_failed"):
 class ToolStarted(Event, tag="tool_started"):
     call_id: str
     effect: Effect = "none"
+    local: bool = False  # its effects are on the workspace alone
 
 
 class ToolFinished(Event, tag="tool_finished"):
@@ -277,6 +336,68 @@ class RunEnded(Event, tag="run_ended"):
     errors: tuple[str, ...] = ()
     duration_ms: int = 0
     final: bool = False  # resuming cannot change it; only a new prompt goes on
+    outage: bool = False  # a provider, the store or a check broke down, through no fault of the task
+
+
+class Routed(Event, tag="routed"):
+    """Which model goes on from here, and why."""
+
+    kind: RouteKind
+    model: str
+    reason: str
+    rung: int = 0  # in the cascade, from the cheapest
+    fallback: int = 0  # from 1, when a fallback stands in
+    wasted_usd: Decimal = ZERO  # what the model that is left behind cost
+    unsaved_usd: Decimal = ZERO  # what it had seemed to save
+
+
+class Checked(Event, tag="checked"):
+    reply: int  # the event that holds the answer
+    passed: bool
+    reason: str = ""
+    lesson: str = ""
+
+
+class Planned(Event, tag="planned"):
+    call_id: str
+    steps: list[PlanStep]
+
+
+class StepChanged(Event, tag="step_changed"):
+    step: str
+    state: StepState
+    text: str = ""  # the result of a completed step; else why it is not done
+
+
+class Inherited(Event, tag="inherited"):
+    """What a child session is told of the effects that came before it."""
+
+    done: list[DoneCall] = []  # by earlier attempts at its task
+    unresolved: dict[str, str] = {}  # the call with an unknown outcome, by tool
+
+
+class ChildStarted(Event, tag="child_started"):
+    """Also when it is resumed."""
+
+    child: str  # its session
+    role: Role
+    name: str  # of the subagent, or the step's id
+    call_id: str = ""
+
+
+class ChildEnded(Event, tag="child_ended"):
+    """How a child session stands. Everything in it counts from the child's start, so the latest one holds."""
+
+    child: str
+    bill: Bill
+    ending: RunEnded | None = None  # None when it was interrupted
+    done: list[DoneCall] = []
+    unresolved: dict[str, str] = {}
+    resolved: list[str] = []  # calls whose unknown outcome a person has settled
+    pending: list[PendingCall] = []
+    denials: list[Json] = []
+    checks: int = 0
+    halted: str | None = None
 
 
 Mail = UserMessage | ApprovalDecided | CancelRequested
@@ -297,6 +418,13 @@ JournalEvent = (
     | PolicyDecided
     | ApprovalRequested
     | RunEnded
+    | Routed
+    | Checked
+    | Planned
+    | StepChanged
+    | Inherited
+    | ChildStarted
+    | ChildEnded
     | Mail
 )
 
@@ -315,7 +443,16 @@ class TextRetracted(Value, frozen=True, tag="text_retracted"):
     type = "text_retracted"
 
 
-LiveEvent = JournalEvent | TextDelta | TextRetracted
+class FromChild(Value, frozen=True, tag="from_child"):
+    """An event of a child session, for whoever follows its parent. It is stored only in the child."""
+
+    child: str
+    name: str
+    event: "LiveEvent"
+    type = "from_child"
+
+
+LiveEvent = JournalEvent | TextDelta | TextRetracted | FromChild
 
 encode = msgspec.json.Encoder(decimal_format="number").encode
 decode_event = msgspec.json.Decoder(JournalEvent).decode

@@ -1,10 +1,10 @@
-"""What a run returns."""
+"""What a run returns, and what a check is given."""
 
 from typing import Any
 
 from msgspec import Struct
 
-from reinlog.events import CallStatus, Json, Subtype
+from reinlog.events import CallStatus, Json, PendingCall, StepState, Subtype
 
 
 class ToolCall(Struct, frozen=True):
@@ -19,17 +19,40 @@ class ToolCall(Struct, frozen=True):
         return f"ToolCall({self.name} {self.input!s:.80}: {self.status}, {self.output[:60]!r})"
 
 
-class PendingCall(Struct, frozen=True):
-    """A call that waits for `approve` or `deny`."""
+class Attempt(Struct, frozen=True, kw_only=True):
+    """An answer for a check to judge."""
 
-    call_id: str
-    name: str
-    input: Json
-    reason: str
+    task: str  # the step's description; without a plan, the prompt
+    answer: str
+    structured_output: Any
+    tool_calls: list[ToolCall]
+    number: int  # from 1
+    step: str | None
+    success: str | None  # the step's test of success
+    goal: str  # the prompt
+    deps: Any
+
+
+class Verdict(Struct, frozen=True):
+    passed: bool
+    reason: str = ""
+    lesson: str = ""  # what to do differently; by default the reason
+
+
+class StepResult(Struct, frozen=True):
+    id: str
+    description: str
+    depends_on: list[str]
+    state: StepState
+    result: str | None  # of a completed step
+    error: str | None  # why it failed or is blocked
+    attempts: int
+    cost_usd: float | None
+    session_id: str | None  # the child session that worked on it
 
 
 class Result(Struct, kw_only=True, tag="result"):
-    """How a prompt ended. Counts and costs cover the prompt with all its resumes."""
+    """How a prompt ended. Counts and costs cover the prompt with all its resumes and children."""
 
     subtype: Subtype
     is_error: bool
@@ -48,5 +71,6 @@ class Result(Struct, kw_only=True, tag="result"):
     errors: list[str]
     pending: list[PendingCall]
     tool_calls: list[ToolCall]
+    plan: list[StepResult]
 
     type = "result"

@@ -16,10 +16,10 @@ from reinlog.memory import Memory
 from reinlog.models.base import Effort, Model, Thinking
 from reinlog.policy.hooks import HookMatcher
 
-ToolSetting = str | Callable[..., Any] | dict[str, Any]
+ModelSetting = str | Model | dict[str, Any]
 Count = Annotated[int, Meta(ge=1)]
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
-
+CAPS = ("max_budget_usd", "max_session_usd", "max_daily_usd")
 
 # These hold objects, and are checked where they are resolved.
 _RESOLVED_ELSEWHERE = {
@@ -29,8 +29,12 @@ _RESOLVED_ELSEWHERE = {
     "hooks",
     "memory",
     "prices",
-    "max_budget_usd",
-    "max_session_usd",
+    *CAPS,
+    "check",
+    "fallback",
+    "escalate_to",
+    "escalate_if",
+    "skills",
     "store",
     "workspace",
 }
@@ -45,13 +49,25 @@ class Settings:
     headers: dict[str, str] | None = field(default=None, repr=False)
     prices: dict[str, dict[str, Dollars]] | None = None
 
+    fallback: ModelSetting | Sequence[ModelSetting] = field(default=(), repr=False)
+    escalate_to: ModelSetting | Sequence[ModelSetting] = field(default=(), repr=False)
+    escalate_if: str | Callable[[str], Any] | None = None
+
     name: str | None = None
+    description: str | None = None
     system: str | None = None
-    tools: Sequence[ToolSetting] = ()
+    tools: "Sequence[str | Callable[..., Any] | dict[str, Any] | Settings]" = ()
     workspace: str | os.PathLike[str] = "."
     output: Any = None
     memory: Memory | None = None
     secrets: Sequence[str] = field(default=(), repr=False)
+
+    skills: Sequence[str | os.PathLike[str]] = ()
+    planning: bool | dict[str, Any] = False
+    check: bool | ModelSetting | Callable[..., Any] | None = field(default=None, repr=False)
+    max_attempts: Count = 3
+    max_subagents: Count = 20
+    max_depth: Count = 3
 
     hooks: Mapping[str, Sequence[HookMatcher]] | None = None
     permissions: dict[str, Sequence[str]] | None = None
@@ -64,6 +80,7 @@ class Settings:
 
     max_budget_usd: Dollars | None = DEFAULT_CAP
     max_session_usd: Dollars | None = None
+    max_daily_usd: Dollars | None = None
     max_turns: Count | None = 200
     max_tokens: Count = 16_000
     context_window: Annotated[int, Meta(ge=2_000)] | None = None
@@ -86,6 +103,9 @@ def check_types(settings: Settings) -> None:
             convert_setting(setting.name, value, setting.type)
     if not isinstance(settings.model, (str, Model)):
         raise ConfigError("model must be a name, such as 'claude-sonnet-5-6'.")
+    for name, example in (("tools", '[lookup, "Read"]'), ("skills", '["skills"]')):
+        if isinstance(listed := getattr(settings, name), str) or not isinstance(listed, Sequence):
+            raise ConfigError(f"{name} must be a list, such as {example}.")
     if not isinstance(settings.memory, Memory | None):
         raise ConfigError('memory must be a Memory, such as Memory(namespace="shop").')
     for name, path in (("workspace", settings.workspace), ("store", settings.store or "")):
@@ -96,6 +116,4 @@ def check_types(settings: Settings) -> None:
 
 
 def read_caps(settings: Settings) -> Caps:
-    return Caps(
-        read_cap("max_budget_usd", settings.max_budget_usd), read_cap("max_session_usd", settings.max_session_usd)
-    )
+    return Caps(*(read_cap(name, getattr(settings, name)) for name in CAPS))

@@ -57,6 +57,9 @@ class Redactor:
         # Longest first, so that a secret which contains another is replaced whole.
         self._secrets = sorted({s for s in secrets if len(s) >= _SHORTEST_SECRET}, key=len, reverse=True)
 
+    def __or__(self, other: "Redactor") -> "Redactor":
+        return Redactor([*self._secrets, *other._secrets])
+
     def __call__(self, text: str) -> str:
         for secret in self._secrets:
             text = text.replace(secret, "[redacted]")

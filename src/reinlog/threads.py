@@ -1,12 +1,23 @@
-"""Calling the user's functions, sync or async, without blocking the event loop."""
+"""Running work side by side, and the user's functions, sync or async, without blocking the event loop."""
 
 import asyncio
 import contextvars
 import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
+from contextlib import asynccontextmanager
 from typing import Any
+
+
+@asynccontextmanager
+async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
+    """One that fails with its first error itself, which callers can catch."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            yield group
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
 
 
 async def call_off_loop(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -12,6 +12,7 @@ SONNET = {"input": 2, "output": 10, "cache_read": 0.1, "cache_write": 2.5}
 class Meter:
     def __init__(self):
         self.prices = SONNET
+        self.prices_by_model = {}
         self.bytes_per_token = 3.5  # 1 is the worst that a tokenizer can do
         self.hidden_tokens = 500
         self.caches = True
@@ -52,5 +53,6 @@ class Meter:
         self._cache.update(keys[mark] for mark in marks)
         return {"input": upto[-1] - read - written, "cache_read": read, "cache_write": written}
 
-    def charge(self, usage):
-        self.bill += sum(Decimal(str(self.prices[kind])) * tokens for kind, tokens in usage.items()) / 1_000_000
+    def charge(self, usage, model=None):
+        prices = self.prices_by_model.get(model, self.prices)
+        self.bill += sum(Decimal(str(prices[kind])) * tokens for kind, tokens in usage.items()) / 1_000_000

@@ -124,7 +124,7 @@ class Provider:
             output, stop = limit, "max_tokens"
         self._paused = stop in ("pause_turn", "compaction")
         usage = self.meter.prompt_usage(body) | {"output": output}
-        self.meter.charge(usage)
+        self.meter.charge(usage, body["model"])
         self.usages.append(usage)
         write = streams.anthropic_frames if is_anthropic else streams.openai_frames
         return write(body["model"], content, stop, usage if step.usage else None)

@@ -1,13 +1,16 @@
 """The ledger: what was spent, and whether the worst case of the next call still fits."""
 
+import operator
 from dataclasses import dataclass, field
 from decimal import Decimal
 from math import ceil
 from typing import NamedTuple
 
-from reinlog.budget.money import format_dollars, to_dollars, to_pico
+from msgspec.structs import astuple
+
+from reinlog.budget.money import to_dollars, to_pico
 from reinlog.budget.prices import Price, Rates
-from reinlog.events import EmbeddingCharged, ModelFailed, ModelReplied, ModelRequested, Usage
+from reinlog.events import Bill, ChildEnded, EmbeddingCharged, ModelFailed, ModelReplied, ModelRequested, Usage
 
 MIN_MAX_TOKENS = 1_024
 UNPRICED_TOKEN_LIMIT = 5_000_000
@@ -17,10 +20,23 @@ _PER_TOKEN = Price((Rates(1, 1, 1, 1, 1),))
 
 
 class Caps(NamedTuple):
-    """Picodollars for one prompt and for the session's life. None is no cap."""
+    """Picodollars for one prompt, for the session's life and for the agent's day. None is no cap."""
 
-    prompt: int | None
-    session: int | None
+    prompt: int | None = None
+    session: int | None = None
+    daily: int | None = None
+
+    @property
+    def is_any(self) -> bool:
+        return self != (None, None, None)
+
+
+class Room(NamedTuple):
+    """What is left under one limit."""
+
+    left: int
+    name: str
+    cap: int
 
 
 @dataclass(slots=True)
@@ -31,10 +47,24 @@ class Spend:
     turns: int = 0
     api_ms: int = 0
     usage: Usage = field(default_factory=Usage)
+    estimated: bool = False
 
     @property
     def cost_usd(self) -> Decimal | None:
         return None if self.unpriced_tokens else to_dollars(self.confirmed)
+
+    def add_growth(self, before: Bill, now: Bill) -> None:
+        self.confirmed += to_pico(now.cost_usd) - to_pico(before.cost_usd)
+        self.unconfirmed += to_pico(now.unconfirmed_usd) - to_pico(before.unconfirmed_usd)
+        self.unpriced_tokens += now.unpriced_tokens - before.unpriced_tokens
+        self.turns += now.turns - before.turns
+        self.api_ms += now.api_ms - before.api_ms
+        self.usage = Usage(*map(operator.sub, astuple(self.usage + now.usage), astuple(before.usage)))
+        self.estimated |= now.estimated
+
+    def as_bill(self) -> Bill:
+        money = to_dollars(self.confirmed), to_dollars(self.unconfirmed)
+        return Bill(*money, self.unpriced_tokens, self.turns, self.api_ms, self.usage, self.estimated)
 
 
 class Ledger:
@@ -44,6 +74,8 @@ class Ledger:
         self.prompt = Spend()
         self.session = Spend()
         self.open: ModelRequested | None = None
+        self.children: dict[str, Bill] = {}  # as they last reported
+        self.last_context = 0  # a bound on the tokens of the last request with its reply
         self._prompt_margin = 0
         self._price_factor = 1.0
 
@@ -58,7 +90,9 @@ class Ledger:
         tokens = usage.prompt + usage.output if usage else 0
         unconfirmed, turns = to_pico(outcome.unconfirmed_usd), 0
         if isinstance(outcome, ModelReplied):
-            turns = 1
+            turns, self.last_context = 1, request.prompt_bound + outcome.usage.output
+            if outcome.estimated:
+                self.prompt.estimated = self.session.estimated = True
             self._prompt_margin += max(0, outcome.usage.prompt - request.prompt_bound)
             if outcome.overrun and outcome.usage.prompt <= request.prompt_bound:
                 self._price_factor *= outcome.overrun * 1.1
@@ -80,16 +114,28 @@ class Ledger:
             spend.unconfirmed += to_pico(event.unconfirmed_usd)
             spend.unpriced_tokens += event.tokens if event.cost_usd is None else 0
 
+    def take_report(self, report: ChildEnded) -> None:
+        for spend in (self.prompt, self.session):
+            spend.add_growth(self.children.get(report.child, Bill()), report.bill)
+        self.children[report.child] = report.bill
+
+    def rooms(self, caps: Caps, *, priced: bool) -> list[Room]:
+        """In picodollars, or for a model with no price in tokens."""
+        if not priced:
+            left = UNPRICED_TOKEN_LIMIT - self.prompt.unpriced_tokens
+            return [] if caps.prompt is None else [Room(left, "tokens", UNPRICED_TOKEN_LIMIT)]
+        scopes = (("max_budget_usd", caps.prompt, self.prompt), ("max_session_usd", caps.session, self.session))
+        return [Room(cap - s.confirmed - s.unconfirmed, name, cap) for name, cap, s in scopes if cap is not None]
+
     def reserve(
-        self, caps: Caps, price: Price | None, prompt_bound: int, wanted: int, least: int, *, hold_back: bool
+        self, left: int | None, price: Price | None, prompt_bound: int, wanted: int, least: int, *, hold_back: bool
     ) -> ModelRequested | None:
-        """The request with the most output, between `least` and `wanted` tokens, whose worst case fits.
+        """The request with the most output, between `least` and `wanted` tokens, whose worst case fits in `left`.
 
         With `hold_back`, one more call must fit after it, with this call's output as part of its prompt.
         """
         prompt_bound += self._prompt_margin
         meter = price or _PER_TOKEN
-        left = self._left(caps, priced=price is not None)
         if left is not None:
             left = int(left / self._price_factor) if self._price_factor > 1 else left
             prompt_rate, per_output = meter.dearest(prompt_bound)
@@ -108,24 +154,3 @@ class Ledger:
 
     def widened(self, pico: int) -> int:
         return ceil(pico * self._price_factor) if self._price_factor > 1 else pico
-
-    def _left(self, caps: Caps, *, priced: bool) -> int | None:
-        if not priced:
-            return None if caps.prompt is None else UNPRICED_TOKEN_LIMIT - self.prompt.unpriced_tokens
-        return min((left for _, _, left in self._remainders(caps)), default=None)
-
-    def _remainders(self, caps: Caps) -> list[tuple[str, int, int]]:
-        scopes = (("max_budget_usd", caps.prompt, self.prompt), ("max_session_usd", caps.session, self.session))
-        return [(name, cap, cap - s.confirmed - s.unconfirmed) for name, cap, s in scopes if cap is not None]
-
-    def explain_stop(self, caps: Caps, *, priced: bool) -> str:
-        if not priced:
-            return (
-                f"This model has no known price, so a prompt is limited to {UNPRICED_TOKEN_LIMIT:,} tokens. "
-                "Give its price with prices= and resume."
-            )
-        name, cap, left = min(self._remainders(caps), key=lambda scope: scope[2])
-        return (
-            f"The worst case of another call does not fit in the {format_dollars(to_dollars(max(left, 0)))} left of "
-            f"{name}={to_dollars(cap):f}. Raise it and resume to go on."
-        )

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
-from reinlog.budget.ledger import Caps, Ledger
+from reinlog.budget.account import Account, Want
 from reinlog.budget.money import to_dollars
 from reinlog.budget.prices import Price
 from reinlog.errors import EmbeddingError
@@ -17,14 +17,17 @@ class Hold(NamedTuple):
 
 
 class Meter:
-    def __init__(self, ledger: Ledger, caps: Caps, record: Callable[[EmbeddingCharged], Awaitable[None]]) -> None:
-        """`record` must charge the ledger before it first waits, so that parallel calls see each other."""
-        self._ledger, self._caps, self._record = ledger, caps, record
+    def __init__(self, account: Account, record: Callable[[EmbeddingCharged], Awaitable[None]]) -> None:
+        """`record` must charge the ledger before it first waits."""
+        self._account, self._record = account, record
 
     async def hold(self, model: str, price: Price | None, bound: int) -> Hold:
-        if (reserved := self._ledger.reserve(self._caps, price, bound, 0, 0, hold_back=False)) is None:
-            raise EmbeddingError(f"Cannot embed. {self._ledger.explain_stop(self._caps, priced=price is not None)}")
-        await self._record(event := EmbeddingCharged(model, unconfirmed_usd=reserved.reserved_usd or ZERO))
+        account = self._account
+        async with account.one_at_a_time:
+            if (reserved := await account.reserve(Want(price, bound, is_turn=False))) is None:
+                raise EmbeddingError(f"Cannot embed. {account.explain_stop(priced=price is not None)}")
+            account.release()  # the event itself holds it from here on
+            await self._record(event := EmbeddingCharged(model, unconfirmed_usd=reserved.reserved_usd or ZERO))
         return Hold(price, bound, event)
 
     async def settle(self, hold: Hold, tokens: int | None) -> None:

@@ -8,7 +8,7 @@ from functools import lru_cache
 from msgspec.structs import astuple
 
 from reinlog.budget.money import to_pico
-from reinlog.events import EmbeddingCharged, ModelFailed, ModelReplied, Usage
+from reinlog.events import EmbeddingCharged, ModelFailed, ModelReplied, Routed, Usage
 from reinlog.journal import SpendKey, Spent
 
 # The prompt sizes beyond which some model is dearer.
@@ -28,8 +28,8 @@ def spend_key(at: int, agent: str, model: str, tools: Iterable[str], prompt: int
     )
 
 
-def one_call(usage: Usage, cost: int | None, unconfirmed: int = 0) -> Spent:
-    return Spent(1, cost or 0, unconfirmed, cost is None, *astuple(usage))
+def one_call(usage: Usage, cost: int | None, unconfirmed: int = 0, saved: int = 0, wasted: int = 0) -> Spent:
+    return Spent(1, cost or 0, unconfirmed, cost is None, saved, wasted, *astuple(usage))
 
 
 def spent_on_embedding(event: EmbeddingCharged, agent: str) -> tuple[SpendKey, Spent]:
@@ -43,8 +43,13 @@ def spent_by(outcome: ModelReplied | ModelFailed) -> Spent | None:
     if not outcome.usage and not outcome.unconfirmed_usd:
         return None
     cost = None if outcome.cost_usd is None else to_pico(outcome.cost_usd)
-    return one_call(outcome.usage or Usage(), cost, to_pico(outcome.unconfirmed_usd))
+    saved = to_pico(outcome.saved_usd) if isinstance(outcome, ModelReplied) and outcome.saved_usd else 0
+    return one_call(outcome.usage or Usage(), cost, to_pico(outcome.unconfirmed_usd), saved)
+
+
+def written_off(routed: Routed) -> Spent:
+    return Spent(saved=-to_pico(routed.unsaved_usd), wasted=to_pico(routed.wasted_usd))
 
 
 def usage_of(spent: Spent) -> Usage:
-    return Usage(*spent[4:])
+    return Usage(*spent[6:])

@@ -35,17 +35,25 @@ class AgentFlags:
     """The cap for one prompt, 5 by default."""
     max_session_usd: float | None = None
     """The cap for the session's life."""
+    max_daily_usd: float | None = None
+    """The cap for all of this agent's sessions in a day."""
     max_turns: int | None = None
     """The most model calls for one prompt, 200 by default."""
     max_tokens: int | None = None
     """The most output tokens for one call, 16000 by default."""
     effort: Effort | None = None
     """How hard the model thinks."""
+    plan: bool | None = None
+    """Split the prompt into steps, and check each."""
+    approve_plan: bool | None = None
+    """Like --plan, but the plan waits for approval."""
     store: str | None = None
     """Where sessions are kept; else REINLOG_STORE; else ./.reinlog/."""
 
     def as_settings(self) -> Json:
         given = {flag.name: value for flag in fields(self) if (value := getattr(self, flag.name)) is not None}
+        if any([given.pop("plan", None), given.pop("approve_plan", None)]):
+            given["planning"] = {"approve": True} if self.approve_plan else {}
         if self.tools is not None:
             given["tools"] = self.tools.replace(",", " ").split()
         if self.workspace is not None:

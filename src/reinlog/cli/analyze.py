@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from reinlog.budget.money import format_dollars
-from reinlog.cli.sessions import StoreFlag, with_store
-from reinlog.cli.sources import PricesFlag, is_path, own_prices
-from reinlog.cli.tables import print_table
+from reinlog.cli.sessions import StoreFlag
+from reinlog.cli.sources import PricesFlag, own_prices, read_traces
+from reinlog.cli.tables import print_table, print_tree
 from reinlog.cli.terminal import print_json, say
 from reinlog.errors import ConfigError
 from reinlog.text import one_line
@@ -38,15 +38,11 @@ def analyze(
         model: The model of a recorder file.
         prices: A TOML file with a [prices] table, such as an agent file.
     """
-    from reinlog.insight import analysis, readers
+    from reinlog.insight import analysis
     from reinlog.insight.trace import Reading
 
     reading = Reading(model, own_prices(prices), detailed=True)
-    if is_path(source, store):
-        report = analysis.analyze(readers.read_path(Path(source), reading), reading)
-    else:
-        events = with_store(store, lambda opened: opened.events(source))
-        report = analysis.analyze([readers.journal.trace_of(source, events)], reading)
+    report = analysis.analyze(read_traces(source, store, reading), reading)
     if html:
         from reinlog.insight.page import render_page
 
@@ -64,6 +60,7 @@ def analyze(
 def _headline(report: "Analysis") -> str:
     total, count = report.priced_cost_usd, len(report.sessions)
     subject = f"Session {report.sessions[0].session_id}" if count == 1 else f"{count:,} sessions"
+    subject = f"Session {report.tree[0].session_id} and its children" if report.tree else subject
     share = f" ({report.wasted_usd / total:.0%})" if total else ""
     facts = [subject, f"{len(report.steps):,} model calls", format_dollars(report.total_cost_usd)]
     facts += [f"{format_dollars(report.wasted_usd)} wasted{share}"] * bool(total)
@@ -85,7 +82,9 @@ def _print_report(report: "Analysis", full: bool) -> None:
     say(_headline(report), "bold")
     print_caveats(report.unpriced_models, report.skipped)
     say("")
-    if is_many:
+    if report.tree:
+        print_tree(report.tree)
+    elif is_many:
         rows = [
             (
                 one.session_id,

@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from datetime import datetime
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from reinlog import events as ev
 from reinlog.cli.terminal import as_json, say
+from reinlog.insight.export import Recording, children_in
 
 _STYLES = {"deny": "red", "halt": "red", "ask": "yellow"}
 
@@ -19,10 +21,21 @@ class Decision(Struct):
     call_id: str | None = None
     tool: str | None = None
     input: ev.Json | None = None
+    child: str | None = None  # the session in which it was made, if not the one asked for
 
 
-def decisions(events: list[ev.JournalEvent]) -> Iterator[Decision]:
+def all_decisions(recording: Recording) -> list[Decision]:
+    below = [
+        replace(decision, child=child_id)
+        for child_id, child in recording.children.items()
+        for decision in _decisions(child.events)
+    ]
+    return sorted([*_decisions(recording.events), *below], key=lambda decision: decision.at)
+
+
+def _decisions(events: list[ev.JournalEvent]) -> Iterator[Decision]:
     calls: dict[str, ev.Call] = {}
+    children = children_in(events)  # each has the decisions on its own calls
     verdicts: dict[str, ev.PolicyDecided] = {}
 
     def about(call_id: str, at: int, decision: str, by: str, reason: str) -> Decision:
@@ -42,18 +55,20 @@ def decisions(events: list[ev.JournalEvent]) -> Iterator[Decision]:
                 yield about(event.call_id, event.at, event.decision, by, event.reason or "no rule applies")
             case ev.ToolStarted() if event.call_id not in verdicts:
                 yield about(event.call_id, event.at, "allow", "policy", "no rule applies")
-            case ev.ApprovalDecided():
+            case ev.ApprovalDecided() if event.call_id in calls or event.call_id.partition("/")[0] not in children:
                 yield about(event.call_id, event.at, "allow" if event.approved else "deny", "person", event.reason)
             case ev.ToolFinished(status="denied") if event.content.startswith("The call did not run"):
                 yield about(event.call_id, event.at, "deny", "policy", event.content)
 
 
-def print_audit(events: list[ev.JournalEvent]) -> None:
-    listed = list(decisions(events))
+def print_audit(listed: list[Decision]) -> None:
     for one in listed:
         subject = f"{one.tool} {as_json(one.input)}" if one.tool else "-"
         when = f"{datetime.fromtimestamp(one.at / 1000):%Y-%m-%d %H:%M:%S}"
-        say(f"{when}  {one.decision:<6} {subject}", _STYLES.get(one.decision, ""))
+        say(
+            f"{when}  {one.decision:<6} {subject}" + f"  (in {one.child})" * bool(one.child),
+            _STYLES.get(one.decision, ""),
+        )
         # On one line, so that a reason cannot pass for another entry.
         say(f"{'':28}{one.by}{': ' * bool(one.reason)}{' '.join(one.reason.split())}", "dim")
     if not listed:

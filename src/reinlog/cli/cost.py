@@ -5,7 +5,6 @@ import time
 from collections.abc import Sequence
 from csv import writer
 from datetime import date
-from pathlib import Path
 from typing import Any
 
 from reinlog.budget.money import format_dollars
@@ -13,7 +12,7 @@ from reinlog.budget.prices import find_tariff
 from reinlog.checks import duration_ms
 from reinlog.cli.analyze import print_caveats
 from reinlog.cli.sessions import StoreFlag, with_store
-from reinlog.cli.sources import PricesFlag, is_path, own_prices
+from reinlog.cli.sources import PricesFlag, own_prices, read_traces
 from reinlog.cli.tables import print_table
 from reinlog.cli.terminal import print_json, say
 from reinlog.errors import ConfigError
@@ -50,7 +49,7 @@ def cost(
         csv: Print CSV.
         model: The model of a recorder file.
     """
-    from reinlog.insight import costs, readers
+    from reinlog.insight import costs
     from reinlog.insight.trace import Reading
 
     chosen: Any = (by or "").replace(",", " ").split()
@@ -69,12 +68,8 @@ def cost(
     reading, first_day = Reading(model, given, detailed=False), _first_day(since)
     if source is None:
         spend = with_store(store, lambda opened: opened.spend())
-    elif is_path(source, store):
-        spend = costs.spend_in(readers.read_path(Path(source), reading))
     else:
-        spend = costs.spend_in(
-            [readers.journal.trace_of(source, with_store(store, lambda opened: opened.events(source)))]
-        )
+        spend = costs.spend_in(read_traces(source, store, reading))
     spend = [(key, spent) for key, spent in spend if key.day >= first_day]
 
     (total,) = costs.tabulate(spend, [], other)
@@ -87,9 +82,14 @@ def cost(
             say(f"Skipped {what}: {count:,}.", to=sys.stderr)
         return
     tables = {"rows": chosen} if chosen else {f"by_{name}": [name] for name in costs.DIMENSIONS}
+    saving = costs.cascade_saving(spend)
     if json:
         head = {"total_cost_usd": total["cost_usd"], "total": total, "unpriced_models": unpriced, "skipped": skipped}
-        print_json(head | {title: costs.tabulate(spend, columns, other) for title, columns in tables.items()})
+        print_json(
+            head
+            | {"cascade": saving}
+            | {title: costs.tabulate(spend, columns, other) for title, columns in tables.items()}
+        )
         return
     for columns in tables.values() if spend else ():
         header = [*map(str.upper, columns), "CALLS", *_TOKENS, "COST", *[f"ON {compare}"] * bool(other)]
@@ -103,6 +103,12 @@ def cost(
     instead = f"; on {compare}, {format_dollars(total['compared_cost_usd'])}" if other else ""
     paid = "at least " * bool(unpriced) + format_dollars(total["priced_cost_usd"])
     say(f"{total['calls']:,} model calls cost {paid}{lost}{instead}.", "bold")
+    if saving:
+        saved, wasted, net = (format_dollars(abs(amount)) for amount in saving.values())
+        say(
+            f"The cascade {'saved' if saving['net_usd'] >= 0 else 'lost'} {net}: {saved} less than its strongest "
+            f"model on what cheaper ones finished, and {wasted} spent on attempts that had to move up."
+        )
     print_caveats(unpriced, skipped)
 
 

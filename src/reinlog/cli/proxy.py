@@ -47,7 +47,7 @@ def proxy(
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
         await opened.open()
-        server = Proxy(opened, upstreams, SharedCap(*caps), given, name, _report)
+        server = Proxy(opened, upstreams, SharedCap(caps.prompt, caps.session), given, name, _report)
         url = f"http://127.0.0.1:{await server.start(port)}"
         say(f"Listening on {url}\nANTHROPIC_BASE_URL={url}  OPENAI_BASE_URL={url}/v1")
         await stop.wait()

@@ -53,7 +53,8 @@ def replay(
             return await play(recording, agent, run_tools=run_tools, ignore_prompt=ignore_prompt)
 
     if (difference := asyncio.run(work())) is None:
-        steps = sum(event.type == "model_replied" for event in recording.events)
+        sessions = (recording, *recording.children.values())
+        steps = sum(event.type == "model_replied" for one in sessions for event in one.events)
         say(f"Nothing differs in {steps} step{'s' * (steps != 1)}.")
         return Exit.SUCCESS
     for line in str(difference).splitlines():

@@ -13,7 +13,8 @@ from cyclopts import Parameter
 from reinlog.agent import MAX_PROMPT_CHARACTERS, Agent, RunOptions, new_session_id
 from reinlog.cli.agents import AgentFlags, build_agent
 from reinlog.cli.live import LiveView
-from reinlog.cli.terminal import Exit, as_json, command_line, print_json, say
+from reinlog.cli.plans import describe_waiting
+from reinlog.cli.terminal import Exit, command_line, print_json, say
 from reinlog.errors import ConfigError
 from reinlog.events import LiveEvent
 from reinlog.result import Result
@@ -174,7 +175,7 @@ async def _decide_now(agent: Agent, result: Result) -> bool:
     if not _is_attended():
         return False
     for call in result.pending:
-        say(f"\n{call.reason}\nRun {call.name} {as_json(call.input)}?", "bold", to=sys.stderr)
+        say(f"\n{call.reason}\nRun {describe_waiting(call)}?", "bold", to=sys.stderr)
         say("[y]es, [n]o, or a reason for no: ", to=sys.stderr, end="")
         previous = signal.signal(signal.SIGINT, signal.default_int_handler)
         word = _ask("")

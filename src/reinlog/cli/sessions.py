@@ -10,11 +10,12 @@ from cyclopts import Parameter, validators
 
 from reinlog.budget.money import format_dollars
 from reinlog.checks import duration_ms
-from reinlog.cli.audit import decisions, print_audit
+from reinlog.cli.audit import all_decisions, print_audit
 from reinlog.cli.tables import print_table
 from reinlog.cli.terminal import command_line, print_json, say
 from reinlog.cli.transcript import print_transcript
 from reinlog.errors import ConfigError, SessionError
+from reinlog.insight.export import from_store
 from reinlog.journal import Store, open_store
 from reinlog.loop import inbox
 from reinlog.memory import erasure
@@ -73,14 +74,14 @@ def show(
     """
 
     async def work(opened: Store) -> None:
-        events = await opened.events(session_id)
+        recording = await from_store(opened, session_id, with_content=False)
         if json:
-            for record in decisions(events) if audit else events:
+            for record in all_decisions(recording) if audit else recording.events:
                 print_json(record)
         elif audit:
-            print_audit(events)
+            print_audit(all_decisions(recording))
         else:
-            await print_transcript(opened, session_id, events, full=full)
+            await print_transcript(opened, recording, full=full)
 
     with_store(store, work)
 

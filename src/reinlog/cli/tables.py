@@ -1,8 +1,14 @@
 """Columns of text."""
 
 from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING
 
+from reinlog.budget.money import format_dollars
 from reinlog.cli.terminal import say
+from reinlog.text import one_line
+
+if TYPE_CHECKING:
+    from reinlog.insight.analysis import TreeRow
 
 
 def print_table(rows: Sequence[Sequence[str]], left: Collection[int]) -> None:
@@ -16,3 +22,14 @@ def print_table(rows: Sequence[Sequence[str]], left: Collection[int]) -> None:
     say(lines[0], "bold")
     if lines[1:]:
         say("\n".join(lines[1:]))
+
+
+def print_tree(tree: Sequence["TreeRow"]) -> None:
+    """A session's cost includes its children's."""
+    rows = [("TREE", "SESSION", "STATE", "CALLS", "COST", "TASK")]
+    for row in tree:
+        branch = "│ " * (row.depth - 1) + "├ " * bool(row.depth) + one_line(row.label, 40)
+        rows.append(
+            (branch, row.session_id, row.state, str(row.steps), format_dollars(row.cost_usd), one_line(row.title, 50))
+        )
+    print_table(rows, (0, 1, 2, 5))

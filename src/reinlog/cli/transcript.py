@@ -6,7 +6,10 @@ from textwrap import indent
 
 from reinlog import events as ev
 from reinlog.budget.money import format_dollars, to_dollars
-from reinlog.cli.terminal import as_json, describe_call, say
+from reinlog.cli.plans import describe_progress, describe_waiting
+from reinlog.cli.tables import print_tree
+from reinlog.cli.terminal import describe_call, say
+from reinlog.insight.export import Recording
 from reinlog.journal import Store
 from reinlog.loop.state import State
 from reinlog.text import one_line
@@ -14,19 +17,25 @@ from reinlog.text import one_line
 _WIDTH = 160
 
 
-async def print_transcript(store: Store, session_id: str, events: list[ev.JournalEvent], *, full: bool) -> None:
+async def print_transcript(store: Store, recording: Recording, *, full: bool) -> None:
+    session_id, events = recording.session_id, recording.events
     info, state = await store.session(session_id), State()
     started = f"{datetime.fromtimestamp(info.created_at / 1000):%Y-%m-%d %H:%M:%S}"
     facts = (f"Session {session_id}", info.agent and f"agent {info.agent}", info.user and f"user {info.user}", started)
-    say(" · ".join(filter(None, facts)), "bold")
+    say(" · ".join(filter(None, (*facts, info.parent and f"child of {info.parent}"))), "bold")
     for event in events:
         state.apply(event)
         if full and isinstance(event, ev.ToolFinished) and event.blob:
             event.content = (await store.get_blob(session_id, event.blob)).decode()
         for text, style in _lines(event, state, full):
             say(text, style)
-    for waiting in state.waiting():
-        say(f"Waiting: {waiting.call.name} {as_json(waiting.input)} ({waiting.call.id})", "yellow")
+    for waiting in state.pending():
+        say(f"Waiting: {describe_waiting(waiting)} ({waiting.call_id})", "yellow")
+    if recording.children:
+        from reinlog.insight import analysis, readers, trace
+
+        say("")
+        print_tree(analysis.analyze(readers.journal.traces_of(recording), trace.Reading(detailed=False)).tree)
     spend = state.ledger.session
     lost = f" + up to {format_dollars(to_dollars(spend.unconfirmed))} unconfirmed" if spend.unconfirmed else ""
     say(f"\n{info.status} · {spend.turns} model calls · {format_dollars(spend.cost_usd)}{lost}", "bold")
@@ -67,6 +76,10 @@ def _lines(event: ev.JournalEvent, state: State, full: bool) -> Iterator[tuple[s
             yield f"[{event.call_id} waits] {event.reason}", "yellow"
         case ev.ApprovalDecided():
             yield f"[{event.call_id} {'approved' if event.approved else 'denied'}] {event.reason}".strip(), "yellow"
+        case ev.ChildStarted():
+            yield f"  [{event.role} {event.name}: session {event.child}]", "dim"
+        case _ if progress := describe_progress(event):
+            yield progress
         case ev.RunEnded():
             yield " ".join([f"[{event.subtype}]", *event.errors]), "red" if event.errors else "dim"
 

@@ -52,6 +52,16 @@ class SessionRow(Struct):
     wasted_usd: float
 
 
+class TreeRow(Struct):
+    session_id: str
+    depth: int
+    label: str
+    state: str
+    steps: int
+    cost_usd: float | None  # with its children
+    title: str
+
+
 class Analysis(Struct):
     total_cost_usd: float | None  # None when some model has no known price
     priced_cost_usd: float
@@ -62,6 +72,7 @@ class Analysis(Struct):
     skipped: dict[str, int]
     findings: list[FindingRow]
     sessions: list[SessionRow]  # the dearest first
+    tree: list[TreeRow]  # of a session that has children
     dearest_steps: list[StepRow]
     steps: list[StepRow]
 
@@ -71,6 +82,7 @@ def analyze(traces: Iterable[Trace], reading: Reading) -> Analysis:
     findings: list[FindingRow] = []
     sessions: list[SessionRow] = []
     usage, unpriced, cost, wasted, unconfirmed = Usage(), set[str](), 0, 0, 0
+    tree: list[TreeRow] = []
     for trace in traces:
         waste, name = Waste(trace, reading), trace.session_id
         rows += [_row(name, step, waste.wasted(step)) for step in trace.steps]
@@ -88,8 +100,9 @@ def analyze(traces: Iterable[Trace], reading: Reading) -> Analysis:
         ]
         own_cost, own_waste = sum(step.cost or 0 for step in trace.steps), sum(map(waste.wasted, trace.steps))
         own_unpriced = {step.model for step in trace.steps if step.cost is None}
+        total, title = None if own_unpriced else to_float(own_cost), " ".join(trace.title.split())
+        _grow(tree, TreeRow(name, trace.depth, trace.label or "session", trace.state, len(trace.steps), total, title))
         if trace.steps or not sessions:
-            total, title = None if own_unpriced else to_float(own_cost), " ".join(trace.title.split())
             sessions.append(SessionRow(name, trace.agent, title, len(trace.steps), total, to_float(own_waste)))
         usage = sum((step.usage for step in trace.steps), usage)
         unconfirmed += sum(step.unconfirmed for step in trace.steps)
@@ -106,9 +119,22 @@ def analyze(traces: Iterable[Trace], reading: Reading) -> Analysis:
         dict(+reading.skipped),
         findings,
         sessions,
+        tree if len(tree) > 1 and all(row.depth for row in tree[1:]) else [],
         nlargest(_DEAREST, (row for row in rows if row.cost_usd), key=lambda row: row.cost_usd or 0),
         rows,
     )
+
+
+def _grow(tree: list[TreeRow], row: TreeRow) -> None:
+    depth = row.depth
+    for above in reversed(tree):
+        if not depth:
+            break
+        if above.depth < depth:
+            is_priced = above.cost_usd is not None and row.cost_usd is not None
+            above.cost_usd = round((above.cost_usd or 0) + (row.cost_usd or 0), 12) if is_priced else None
+            depth = above.depth
+    tree.append(row)
 
 
 def _row(session_id: str, step: Step, wasted: int) -> StepRow:

@@ -22,7 +22,8 @@ def spend_in(traces: Iterable[Trace]) -> list[tuple[SpendKey, Spent]]:
         for step in trace.steps:
             if step.usage.prompt or step.usage.output or step.unconfirmed:
                 key = spend_key(step.at, trace.agent, step.model, [use.name for use in step.tools], step.usage.prompt)
-                grouped[key].append(one_call(step.usage, step.cost, step.unconfirmed))
+                wasted = (step.cost or 0) * step.is_abandoned
+                grouped[key].append(one_call(step.usage, step.cost, step.unconfirmed, step.saved, wasted))
     return [(key, Spent(*map(sum, zip(*calls, strict=True)))) for key, calls in grouped.items()]
 
 
@@ -32,6 +33,12 @@ def _by_tool(key: SpendKey, spent: Spent) -> Iterator[tuple[str, Spent]]:
     for index, name in enumerate(names):
         share = Spent(*((amount + index) // len(names) for amount in spent))
         yield name or _NO_TOOL, share._replace(unpriced=spent.unpriced)
+
+
+def cascade_saving(spend: Sequence[tuple[SpendKey, Spent]]) -> Row | None:
+    saved, wasted = sum(spent.saved for _, spent in spend), sum(spent.wasted for _, spent in spend)
+    saving = {"saved_usd": to_float(saved), "wasted_usd": to_float(wasted), "net_usd": to_float(saved - wasted)}
+    return saving if saved or wasted else None
 
 
 def tabulate(spend: Sequence[tuple[SpendKey, Spent]], by: Sequence[Dimension], other: Price | None) -> list[Row]:

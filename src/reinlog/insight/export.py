@@ -1,13 +1,19 @@
-"""A session as one file: a header, its events and its stored content, one JSON object a line."""
+"""A session as one file: a header, its events and its stored content, one JSON object a line.
+
+Its children follow in the same form.
+"""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import pairwise
 from os import PathLike
+from typing import Any
 
 import msgspec
 
-from reinlog.errors import ConfigError
-from reinlog.events import JournalEvent, encode
+from reinlog.errors import ConfigError, SessionError
+from reinlog.events import ChildStarted, Forked, JournalEvent, encode
 from reinlog.journal import Store
 from reinlog.journal.schema import FORMAT_VERSION
 from reinlog.loop.fork import blobs_in
@@ -17,6 +23,7 @@ class _Header(msgspec.Struct, tag="reinlog_session"):
     format: int
     session_id: str
     events: int
+    children: int = 0
 
 
 class _Blob(msgspec.Struct, tag="blob"):
@@ -33,17 +40,36 @@ class Recording:
     events: list[JournalEvent]
     blobs: dict[str, bytes]
     skipped: int = 0  # lines that are missing or cannot be read
+    children: dict[str, "Recording"] = field(default_factory=dict)  # at any depth
 
     def lines(self) -> Iterator[bytes]:
-        header = _Header(FORMAT_VERSION, self.session_id, len(self.events))
-        for record in (header, *self.events, *(_Blob(*blob) for blob in self.blobs.items())):
-            yield encode(record) + b"\n"
+        for one in (self, *self.children.values()):
+            header = _Header(FORMAT_VERSION, one.session_id, len(one.events), len(one.children))
+            for record in (header, *one.events, *(_Blob(*blob) for blob in one.blobs.items())):
+                yield encode(record) + b"\n"
 
 
-async def from_store(store: Store, session_id: str) -> Recording:
+def children_in(events: list[JournalEvent]) -> dict[str, ChildStarted]:
+    """Those from before a fork are the original's."""
+    found: dict[str, ChildStarted] = {}
+    for event in events:
+        if isinstance(event, ChildStarted):
+            found.setdefault(event.child, event)
+        elif isinstance(event, Forked):
+            found.clear()
+    return found
+
+
+async def from_store(store: Store, session_id: str, *, with_content: bool = True) -> Recording:
     events = await store.events(session_id)
-    blobs = {digest: await store.get_blob(session_id, digest) for digest in dict.fromkeys(blobs_in(events))}
-    return Recording(session_id, events, blobs)
+    digests = dict.fromkeys(blobs_in(events) if with_content else ())
+    recording = Recording(session_id, events, {digest: await store.get_blob(session_id, digest) for digest in digests})
+    for child_id in children_in(events):
+        with suppress(SessionError):  # the process ended before the child's session was made
+            child = await from_store(store, child_id, with_content=with_content)
+            recording.children |= {child_id: child} | child.children
+            child.children = {}
+    return recording
 
 
 def from_file(path: str | PathLike[str]) -> Recording:
@@ -63,7 +89,15 @@ def from_file(path: str | PathLike[str]) -> Recording:
         raise ConfigError(f"{path} is not a session from `reinlog export`.")
     if header.format > FORMAT_VERSION:
         raise ConfigError(f"{path} has format version {header.format}. Upgrade reinlog to read it.")
-    events = [record for record in records if not isinstance(record, (_Header, _Blob))]
+    starts = [position for position, record in enumerate(records) if isinstance(record, _Header)]
+    recording, *children = (_recording(records[start:end]) for start, end in pairwise([*starts, len(records)]))
+    missing = recording.skipped + sum(child.skipped for child in children) + header.children - len(children)
+    recording.children, recording.skipped = {child.session_id: child for child in children}, max(missing, unreadable)
+    return recording
+
+
+def _recording(records: list[Any]) -> Recording:
+    events = [record for record in records[1:] if not isinstance(record, _Blob)]
     blobs = {record.hash: record.data for record in records if isinstance(record, _Blob)}
-    missing = header.events - len(events) + len(set(blobs_in(events)) - blobs.keys())
-    return Recording(header.session_id, events, blobs, max(missing, unreadable))
+    missing = records[0].events - len(events) + len(set(blobs_in(events)) - blobs.keys())
+    return Recording(records[0].session_id, events, blobs, max(missing, 0))

@@ -30,10 +30,11 @@ class Difference(Exception):
     step: int
     recorded: str
     now: str
+    within: str = ""  # a child session
 
     def __str__(self) -> str:
         lines = difflib.unified_diff(self.recorded.splitlines(), self.now.splitlines(), "recorded", "now", lineterm="")
-        return "\n".join([f"Step {self.step} differs.", *(line[:500] for line in lines)])
+        return "\n".join([f"Step {self.step}{self.within} differs.", *(line[:500] for line in lines)])
 
 
 class RunWasCut(Exception):
@@ -76,6 +77,20 @@ class Tape:
         return following is None or isinstance(following, (ev.RunStarted, ev.CancelRequested))
 
 
+def subject_of(event: ev.JournalEvent) -> object:
+    """For the events that come in any order: what tells one from its neighbours."""
+    match event:
+        case ev.ToolFinished() | ev.ApprovalRequested():  # either is what became of a call
+            return "call", event.call_id
+        case ev.ChildStarted():
+            return "child", event.child
+        case ev.StepChanged():
+            return "step", event.step, event.state == "in_progress"
+        case ev.Planned():
+            return "plan", event.call_id
+    return None
+
+
 def describe(event: ev.JournalEvent | None, calls: dict[str, ev.Call], whole: Callable[[str], bytes]) -> str:
     """What matters about an event, as lines to compare."""
     match event:
@@ -97,6 +112,19 @@ def describe(event: ev.JournalEvent | None, calls: dict[str, ev.Call], whole: Ca
             return f"the run ends: {event.subtype}"
         case ev.ResultsClipped():
             return "the last results are shortened"
+    return _describe_delegation(event)
+
+
+def _describe_delegation(event: ev.JournalEvent | None) -> str:
+    match event:
+        case ev.Routed():
+            return f"routing: {event.kind}, model {event.rung + 1} of the cascade, fallback {event.fallback}"
+        case ev.Checked():
+            return "the check passes" if event.passed else f"the check fails:\n{event.reason}"
+        case ev.ChildStarted():
+            return f"{event.role} {event.name} starts"
+        case ev.StepChanged():
+            return f"step {event.step} is {event.state}\n{event.text}"
     return event.type if event else "the recording ends"
 
 

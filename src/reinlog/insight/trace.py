@@ -59,6 +59,8 @@ class Step(Struct, gc=False):
     prompt: int = 0  # counts the user's messages
     change: str = ""  # what changed in the context just before
     compacted: bool = False  # older results left the context just before
+    saved: int = 0  # by a cascade
+    is_abandoned: bool = False  # by a cascade, which moved on to a stronger model
     rejected: bool = False  # the reply was sent back for not fitting its schema
 
 
@@ -69,6 +71,9 @@ class Trace:
     title: str = ""
     steps: list[Step] = field(default_factory=list)
     has_details: bool = True  # arguments, results and cache use were recorded
+    depth: int = 0  # below the session that was asked for, which its children follow in order
+    label: str = ""  # what a child is to its parent
+    state: str = ""
 
 
 class Reading:

@@ -6,10 +6,12 @@ from pathlib import Path
 
 from reinlog.errors import ConfigError
 from reinlog.journal.sqlite import SqliteStore
-from reinlog.journal.store import Erasure, Lease, SessionInfo, SpendKey, Spent, Store, Tally
+from reinlog.journal.store import LINEAGE, DailyUse, Erasure, Lease, SessionInfo, SpendKey, Spent, Store, Tally
 
 __all__ = [
     "DEFAULT_FOLDER",
+    "LINEAGE",
+    "DailyUse",
     "Erasure",
     "Lease",
     "SessionInfo",

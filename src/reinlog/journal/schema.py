@@ -1,6 +1,6 @@
 """The SQLite tables, as migrations that are only ever appended to."""
 
-from reinlog.journal.store import Spent
+from reinlog.journal.store import SpendKey, Spent
 
 APPLICATION_ID = int.from_bytes(b"rnlg")
 
@@ -16,7 +16,8 @@ MIGRATIONS = [
             created_at INTEGER NOT NULL, updated_at INTEGER NOT NULL,
             status TEXT NOT NULL DEFAULT 'running', title TEXT NOT NULL DEFAULT '',
             turns INTEGER NOT NULL DEFAULT 0, cost_usd TEXT,
-            epoch INTEGER NOT NULL DEFAULT 0, owner TEXT, expires_at INTEGER)""",
+            epoch INTEGER NOT NULL DEFAULT 0, owner TEXT, expires_at INTEGER, parent INTEGER)""",
+        "CREATE INDEX sessions_by_parent ON sessions (parent) WHERE parent IS NOT NULL",
         "CREATE INDEX sessions_by_expiry ON sessions (expires_at) WHERE expires_at IS NOT NULL",
         "CREATE TABLE events (id INTEGER PRIMARY KEY, body TEXT NOT NULL)",
         "CREATE TABLE inbox (id INTEGER PRIMARY KEY AUTOINCREMENT, session INTEGER NOT NULL, body TEXT NOT NULL)",
@@ -27,9 +28,11 @@ MIGRATIONS = [
         # Running totals, so that a cost report reads no journal, and outlives the sessions that were pruned.
         """CREATE TABLE spend (
             day TEXT, agent TEXT, model TEXT, tools TEXT, band INTEGER,
-            calls INTEGER, cost INTEGER, unconfirmed INTEGER, unpriced INTEGER, input INTEGER, output INTEGER,
-            cache_read INTEGER, cache_write INTEGER, cache_write_1h INTEGER, web_searches INTEGER,
-            PRIMARY KEY (day, agent, model, tools, band)) WITHOUT ROWID""",
+            calls INTEGER, cost INTEGER, unconfirmed INTEGER, unpriced INTEGER, saved INTEGER, wasted INTEGER,
+            input INTEGER, output INTEGER, cache_read INTEGER, cache_write INTEGER, cache_write_1h INTEGER,
+            web_searches INTEGER, PRIMARY KEY (day, agent, model, tools, band)) WITHOUT ROWID""",
+        # Calls in flight under a daily cap. After a crash, one stays counted for its day.
+        "CREATE TABLE holds (session INTEGER PRIMARY KEY, day TEXT, agent TEXT, amount INTEGER, owner TEXT)",
         # Where a session's memories are, perhaps in another file. A link outlives its session until they are erased.
         """CREATE TABLE memory_links (
             origin TEXT, store TEXT, session INTEGER, PRIMARY KEY (origin, store)) WITHOUT ROWID""",
@@ -58,6 +61,6 @@ MIGRATIONS = [
 ]
 FORMAT_VERSION = len(MIGRATIONS)
 
-ADD_SPEND = f"INSERT INTO spend VALUES ({', '.join('?' * 15)}) ON CONFLICT DO UPDATE SET " + ", ".join(
-    f"{name} = {name} + excluded.{name}" for name in Spent._fields
-)
+_SUMS = ", ".join(f"{name} = {name} + excluded.{name}" for name in Spent._fields)
+_SLOTS = ", ".join("?" for _ in SpendKey._fields + Spent._fields)
+ADD_SPEND = f"INSERT INTO spend VALUES ({_SLOTS}) ON CONFLICT DO UPDATE SET {_SUMS}"

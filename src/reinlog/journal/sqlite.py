@@ -5,7 +5,7 @@ import hashlib
 import os
 import sqlite3
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path
@@ -15,17 +15,19 @@ import msgspec
 
 from reinlog.errors import SessionBusyError, SessionError, StaleOwnerError, StoreError
 from reinlog.events import JournalEvent, Mail, decode_event, encode
+from reinlog.journal import daily
 from reinlog.journal.database import Database
 from reinlog.journal.file import SqliteFile
 from reinlog.journal.presence import Presence
 from reinlog.journal.schema import ADD_SPEND, SEQ_BITS
-from reinlog.journal.store import Erasure, Lease, SessionInfo, SpendKey, Spent, Tally
+from reinlog.journal.store import DailyUse, Erasure, Lease, SessionInfo, SpendKey, Spent, Tally
 
 _MAIL_POLL_SECONDS = 0.1
 _CLAIM_POLL_SECONDS = 0.02
 _EVENTS_PER_READ = 500
 _DELETIONS_PER_COMMIT = 200
-_INFO = "SELECT id, user, agent, created_at, updated_at, status, title, turns, cost_usd, owner FROM sessions"
+_INFO = """SELECT id, user, agent, created_at, updated_at, status, title, turns, cost_usd, owner,
+    (SELECT id FROM sessions AS above WHERE above.key = sessions.parent) FROM sessions"""
 
 
 class SqliteStore(SqliteFile):
@@ -47,6 +49,7 @@ class SqliteStore(SqliteFile):
         create: bool,
         wait: float,
         on_mail: Callable[[], object],
+        parent: Lease | None = None,
     ) -> Lease:
         loop = asyncio.get_running_loop()
 
@@ -57,10 +60,15 @@ class SqliteStore(SqliteFile):
                 self._delete_idle(db, presence, f"status != 'requires_action' AND {which}", now, session_id)
             if create:
                 db.execute(
-                    "INSERT OR IGNORE INTO sessions (id, user, agent, created_at, updated_at) VALUES (?, ?, ?, ?, ?)",
-                    (session_id, user, agent, now, now),
+                    "INSERT OR IGNORE INTO sessions (id, user, agent, created_at, updated_at, parent)"
+                    " VALUES (?, ?, ?, ?, ?, ?)",
+                    (session_id, user, agent, now, now, parent and parent.key),
                 )
-            key, epoch, owner, belongs_to = self._row(db, session_id, "SELECT key, epoch, owner, user FROM sessions")
+            key, epoch, owner, belongs_to, under = self._row(
+                db, session_id, "SELECT key, epoch, owner, user, parent FROM sessions"
+            )
+            if under != (parent and parent.key):
+                raise self._only_with_parent(db, session_id, "runs")
             if belongs_to != user:
                 raise SessionError(f"Session {session_id!r} belongs to another user. Pass the user that started it.")
             if self._is_owned(presence, session_id, owner):
@@ -89,6 +97,10 @@ class SqliteStore(SqliteFile):
         if loop not in self._watchers:
             self._watchers[loop] = loop.create_task(self._watch_inbox(database))
         return lease
+
+    def _only_with_parent(self, db: sqlite3.Connection, session_id: str, what: str) -> SessionError:
+        parent = self._row(db, session_id, _INFO)[-1]
+        return SessionError(f"Session {session_id!r} is a child of {parent!r}, and {what} only with it.")
 
     def _is_owned(self, presence: Presence, session_id: str, owner: str | None) -> bool:
         if owner == presence.token:
@@ -132,7 +144,7 @@ class SqliteStore(SqliteFile):
         if events[-1].seq >> SEQ_BITS:
             raise StoreError(f"Session {lease.session_id!r} is full ({1 << SEQ_BITS:,} events). Start a new one.")
         rows = [(lease.key << SEQ_BITS | event.seq, encode(event).decode()) for event in events]
-        status, title, turns, cost, spent, expires_at = tally
+        status, title, turns, cost, spent, expires_at, ends_hold = tally
 
         def insert(db: sqlite3.Connection) -> None:
             totals = (events[-1].at, status, title, turns, None if cost is None else str(cost), expires_at)
@@ -147,6 +159,8 @@ class SqliteStore(SqliteFile):
             for seq, key, amounts in spent:
                 if seq > events[-1].seq - added:
                     db.execute(ADD_SPEND, key + amounts)
+            if ends_hold:
+                db.execute("DELETE FROM holds WHERE session = ?", (lease.key,))
             if mail_upto:
                 db.execute("DELETE FROM inbox WHERE session = ? AND id <= ?", (lease.key, mail_upto))
 
@@ -226,7 +240,7 @@ class SqliteStore(SqliteFile):
             database, presence = await self._open()
         except SessionError:
             return []
-        query = f"{_INFO} WHERE ?1 IS NULL OR user = ?1 ORDER BY key DESC LIMIT ?2"
+        query = f"{_INFO} WHERE parent IS NULL AND (?1 IS NULL OR user = ?1) ORDER BY key DESC LIMIT ?2"
         rows = await database.read(lambda db: db.execute(query, (user, limit)).fetchall(), bulk=True)
         return [self._info(presence, row) for row in rows]
 
@@ -234,6 +248,14 @@ class SqliteStore(SqliteFile):
         database, _ = await self._open()
         rows = await database.read(lambda db: db.execute("SELECT * FROM spend").fetchall(), bulk=True)
         return [(SpendKey(*row[:5]), Spent(*row[5:])) for row in rows]
+
+    async def daily_use(self, lease: Lease, agent: str) -> DailyUse:
+        database, presence = await self._open()
+        return await database.read(lambda db: daily.use(db, presence, lease, agent))
+
+    async def hold(self, lease: Lease, lineage: str, amount: int, caps: Mapping[str, int]) -> bool:
+        database, presence = await self._open()
+        return await database.write(lambda db: daily.hold(db, presence, lease, lineage, amount, caps))
 
     async def share_blobs(self, lease: Lease, source_id: str, digests: Iterable[str]) -> None:
         def share(db: sqlite3.Connection) -> None:
@@ -248,6 +270,8 @@ class SqliteStore(SqliteFile):
 
     async def delete(self, session_id: str) -> None:
         def remove(db: sqlite3.Connection) -> None:
+            if self._row(db, session_id, _INFO)[-1]:
+                raise self._only_with_parent(db, session_id, "is deleted")
             if not self._delete_idle(db, presence, "key = ?", self._key(db, session_id)):
                 raise SessionBusyError(f"Session {session_id!r} is running. Cancel it first.")
 
@@ -269,7 +293,7 @@ class SqliteStore(SqliteFile):
     async def delete_user(self, user: str) -> int:
         def remove(db: sqlite3.Connection) -> int:
             deleted = self._delete_idle(db, presence, "user = ?", user)
-            if left := db.execute("SELECT id FROM sessions WHERE user = ?", (user,)).fetchone():
+            if left := db.execute("SELECT id FROM sessions WHERE user = ? AND parent IS NULL", (user,)).fetchone():
                 raise SessionBusyError(f"Session {left[0]!r} is running. Cancel it first.")
             return deleted
 
@@ -297,9 +321,11 @@ class SqliteStore(SqliteFile):
         await database.tidy(shrink=False)
 
     def _delete_idle(self, db: sqlite3.Connection, presence: Presence, where: str, *values: object) -> int:
-        found = db.execute(f"SELECT key, id, owner FROM sessions WHERE {where}", values).fetchall()
+        found = db.execute(f"SELECT key, id, owner FROM sessions WHERE parent IS NULL AND {where}", values).fetchall()
         keys = [key for key, session_id, owner in found if not self._is_owned(presence, session_id, owner)]
+        deleted = len(keys)
         for key in keys:
+            keys += [child for (child,) in db.execute("SELECT key FROM sessions WHERE parent = ?", (key,))]
             db.execute("DELETE FROM events WHERE id >= ? AND id < ?", (key << SEQ_BITS, key + 1 << SEQ_BITS))
             db.execute("DELETE FROM inbox WHERE session = ?", (key,))
             used = db.execute("DELETE FROM blob_uses WHERE session = ? RETURNING hash", (key,)).fetchall()
@@ -308,14 +334,14 @@ class SqliteStore(SqliteFile):
             )
             db.execute("UPDATE memory_links SET session = NULL WHERE session = ?", (key,))
             db.execute("DELETE FROM sessions WHERE key = ?", (key,))
-        return len(keys)
+        return deleted
 
     def _info(self, presence: Presence, row: Any) -> SessionInfo:
-        session_id, user, agent, created_at, updated_at, status, title, turns, cost, owner = row
+        session_id, user, agent, created_at, updated_at, status, title, turns, cost, owner, parent = row
         if status == "running" and not self._is_owned(presence, session_id, owner):
             status = "interrupted"
         cost_usd = None if cost is None else Decimal(cost)
-        return SessionInfo(session_id, user, agent, created_at, updated_at, status, title, turns, cost_usd)
+        return SessionInfo(session_id, user, agent, created_at, updated_at, status, title, turns, cost_usd, parent)
 
     def _key(self, db: sqlite3.Connection, session_id: str) -> int:
         return int(self._row(db, session_id, "SELECT key FROM sessions")[0])

@@ -1,7 +1,7 @@
 """What every store provides."""
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
@@ -10,6 +10,8 @@ from typing import NamedTuple, Protocol
 from msgspec import Struct
 
 from reinlog.events import JournalEvent, Mail
+
+LINEAGE = " > "  # spend is kept under a subagent's name after those of the agents above it
 
 
 @dataclass(slots=True, eq=False)
@@ -37,6 +39,8 @@ class Spent(NamedTuple):
     cost: int = 0
     unconfirmed: int = 0
     unpriced: int = 0  # calls
+    saved: int = 0  # by a cascade, on prompts that its cheaper models finished
+    wasted: int = 0  # by a cascade, on models that it had to leave
     input: int = 0
     output: int = 0
     cache_read: int = 0
@@ -57,6 +61,14 @@ class Tally(NamedTuple):
     cost_usd: Decimal | None
     spent: Sequence[tuple[int, SpendKey, Spent]] = ()  # by the position of each new event that settles a call
     expires_at: int | None = None
+    ends_hold: bool = False  # these events settle what the session holds of a daily cap
+
+
+class DailyUse(NamedTuple):
+    """Picodollars that an agent has spent today, or that its sessions hold."""
+
+    used: int
+    is_settling: bool  # a run that is alive holds some of it
 
 
 class SessionInfo(Struct, frozen=True):
@@ -69,6 +81,7 @@ class SessionInfo(Struct, frozen=True):
     title: str
     turns: int
     cost_usd: Decimal | None
+    parent: str | None = None
 
 
 class Erasure(NamedTuple):
@@ -95,10 +108,12 @@ class Store(Protocol):
         create: bool,
         wait: float,
         on_mail: Callable[[], object],
+        parent: Lease | None = None,
     ) -> Lease:
         """Become the session's owner, waiting up to `wait` seconds for a living one to finish.
 
         `on_mail` is called on the claimer's event loop, perhaps more than once, when the inbox has something.
+        A child session can be claimed only by the owner of its parent, and is deleted only with it.
         """
 
     async def release(self, lease: Lease) -> None: ...
@@ -127,9 +142,15 @@ class Store(Protocol):
     async def session(self, session_id: str) -> SessionInfo: ...
 
     async def sessions(self, *, limit: int, user: str | None = None) -> list[SessionInfo]:
-        """The newest sessions first."""
+        """The newest sessions first, without children."""
 
     async def spend(self) -> list[tuple[SpendKey, Spent]]: ...
+
+    async def daily_use(self, lease: Lease, agent: str) -> DailyUse:
+        """With its subagents', and without what this session holds."""
+
+    async def hold(self, lease: Lease, lineage: str, amount: int, caps: Mapping[str, int]) -> bool:
+        """Hold an amount, in place of this session's last, if it fits the daily cap of each of these agents."""
 
     async def share_blobs(self, lease: Lease, source_id: str, digests: Iterable[str]) -> None:
         """Let this session read content that another has stored, and keep it for as long as either exists."""

@@ -1,9 +1,12 @@
 """Whether a call may run. Anything but a clear yes is a no."""
 
+from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
-from reinlog.events import ApprovalRequested, CallStatus, Json, PolicyDecided, ToolFinished
+from reinlog.events import ApprovalRequested, CallStatus, DoneCall, Json, PolicyDecided, ToolFinished
+from reinlog.loop import notices
+from reinlog.loop.children import Delegating
 from reinlog.loop.hook_points import HookPoints, describe
 from reinlog.loop.session import Session
 from reinlog.loop.setup import Setup
@@ -32,7 +35,7 @@ class _Refused(Exception):
 class Admission:
     def __init__(self, session: Session, setup: Setup, hooks: HookPoints) -> None:
         self._session, self._setup, self._hooks = session, setup, hooks
-        self._tools = setup.toolbox.by_name
+        self._tools = setup.offered
 
     def refuse(self, open_call: OpenCall, status: CallStatus, text: str) -> None:
         """Give a call its result without running it. If it has been started before, that run may have had effects."""
@@ -73,6 +76,9 @@ class Admission:
             raise _Refused("invalid", f"Invalid arguments: they are not a JSON object: {call.malformed[:300]}")
         arguments, input = _validate(tool, call.input, "arguments"), call.input
         verdict = self._check_rules(open_call, input | tool.by_parameter(arguments))
+        if not started and (earlier := self._done_before(tool, arguments)):
+            self._session.record(PolicyDecided("call", "note", "an earlier attempt made it, so it is not run", call.id))
+            raise _Refused("ok", notices.repeated(earlier.result))
 
         # Rules and hooks are asked again after an approval, but what runs is what the person saw.
         is_first_time = not (decision or started)
@@ -85,6 +91,11 @@ class Admission:
             arguments = _validate(tool, input, "arguments, as a hook changed them")
             verdict = self._check_rules(open_call, input | tool.by_parameter(arguments))
 
+        if isinstance(tool, Delegating):
+            try:
+                tool.vet(arguments, call.id, self._session.state, self._setup)
+            except Invalid as problem:
+                raise _Refused("invalid", f"Invalid call: {problem}.") from None
         assessment = tool.assess(arguments)
         if assessment.refused:
             raise self._deny(open_call, assessment.reason)
@@ -94,6 +105,14 @@ class Admission:
             if self._must_wait(open_call, input, verdict, assessment)
             else Admitted(open_call, tool, arguments, assessment)
         )
+
+    def _done_before(self, tool: AnyTool, arguments: Json) -> DoneCall | None:
+        """Compared once validated, so that a default left out or 5.0 for 5 does not make it another call."""
+        for done in reversed(self._session.state.prompt.repeatable):
+            with suppress(Invalid):
+                if done.name == tool.name and _essence(tool, tool.validate(done.input)) == _essence(tool, arguments):
+                    return done
+        return None
 
     def _check_rules(self, open_call: OpenCall, arguments: Json) -> Verdict | None:
         name = open_call.call.name
@@ -109,6 +128,8 @@ class Admission:
     def _must_wait(self, open_call: OpenCall, input: Json, verdict: Verdict | None, assessment: Assessment) -> bool:
         session, call = self._session, open_call.call
         questions = [verdict.reason] if verdict and verdict.decision == "ask" else []
+        if assessment.question and not open_call.decision:
+            questions.append(assessment.question)
         unknown = session.state.unresolved.get(call.name, "") if assessment.effect != "none" else ""
         if unknown and not open_call.decision:
             questions.append(
@@ -129,6 +150,10 @@ def _validate(tool: AnyTool, input: Json, what: str) -> Json:
     except Invalid as problem:
         parameters = ", ".join(tool.spec["input_schema"].get("properties", ())) or "none"
         raise _Refused("invalid", f"Invalid {what}: {problem}. {tool.name} takes: {parameters}.") from None
+
+
+def _essence(tool: AnyTool, arguments: Json) -> Json:
+    return arguments | {"description": "", "timeout": 0} if tool.name == "Bash" else arguments
 
 
 def _combine(verdict: Verdict | None, answers: list[Answer]) -> Verdict | None:

@@ -3,17 +3,16 @@
 import asyncio
 import time
 from itertools import islice, takewhile
-from typing import Any
 
-from reinlog.events import ToolFinished, ToolStarted
+from reinlog.events import RunEnded, ToolFinished, ToolStarted
 from reinlog.loop import notices
 from reinlog.loop.admission import Admission, Admitted
+from reinlog.loop.children import Children, Delegating
 from reinlog.loop.hook_points import HookPoints
 from reinlog.loop.recall import Recollection
-from reinlog.loop.session import Session
-from reinlog.loop.setup import Setup
 from reinlog.loop.state import OpenCall
 from reinlog.text import head_and_tail
+from reinlog.threads import task_group
 from reinlog.tools.context import Scratch, ToolContext
 from reinlog.tools.notes import Notes
 
@@ -23,77 +22,94 @@ _MOST_AT_ONCE = 32
 
 
 class Dispatcher:
-    def __init__(
-        self, session: Session, setup: Setup, hooks: HookPoints, memory: Recollection | None, deps: Any
-    ) -> None:
-        self._session, self._setup, self._hooks, self._deps = session, setup, hooks, deps
+    def __init__(self, children: Children, hooks: HookPoints, memory: Recollection | None) -> None:
+        session, setup = children.session, children.setup
+        self._session, self._setup, self._hooks, self._children = session, setup, hooks, children
         self._open, self._memory = session.state.open, memory
+        self._pauses: list[RunEnded] = []
         self._admission = Admission(session, setup, hooks)
         self.scratch = Scratch()
         self.result_limit = RESULT_CHARACTERS
 
-    async def run_next(self) -> bool:
-        """Run the next call with effects, or all the read-only calls up to it. False if a person must decide."""
+    async def run_next(self) -> RunEnded | None:
+        """Run the next call with effects, or all the read-only calls up to it. An ending says what they wait for."""
+        self._pauses.clear()
         if (first := next(iter(self._open.values()))).superseded:
             await self._settle(first)
-            return True
+            return None
         reads = list(islice(takewhile(self._admission.looks_read_only, self._open.values()), _MOST_AT_ONCE))
         calls = reads or [first]
         batch: list[Admitted] = []
         for call in calls:
             admitted = await self._admission.admit(call)
             if self._session.state.prompt.halted:
-                return True
+                return None
             if admitted and admitted.assessment.effect != "none":  # perhaps only since a hook changed it
                 await self._run(batch)
                 await self._run([admitted])
-                return True
+                return None
             batch += [admitted] if admitted else []
         await self._run(batch)
-        return not any(call.call.id in self._open for call in calls)
+        if self._session.state.prompt.halted or not any(call.call.id in self._open for call in calls):
+            return None
+        return self._pauses[0] if self._pauses else RunEnded("requires_action")
 
     async def _settle(self, call: OpenCall) -> None:
         """A call of an earlier prompt runs only if a person has approved it, or it is safe to finish."""
-        if (call.decision or call.is_safe_to_finish) and (admitted := await self._admission.admit(call)):
+        is_due = (call.decision or call.is_safe_to_finish) and not self._is_delegated(call)
+        if is_due and (admitted := await self._admission.admit(call)):
             await self._run([admitted])
         elif call.call.id in self._open:
             self._close(call, "the user sent a new message first")
 
     def close_all(self, cause: str) -> None:
-        """Except those that a resume can finish under their original key."""
+        """Except those that a resume can finish, under their original key or through their children."""
+        state = self._session.state
         for call in list(self._open.values()):
-            if not call.is_safe_to_finish:
+            if not call.is_safe_to_finish and not (
+                call.started and self._is_delegated(call) and not state.prompt.halted
+            ):
                 self._close(call, cause)
 
+    def _is_delegated(self, call: OpenCall) -> bool:
+        return isinstance(self._setup.offered.get(call.call.name), Delegating)
+
     def _close(self, call: OpenCall, cause: str) -> None:
-        self._admission.refuse(call, "denied" if call.question else "error", f"The call did not run: {cause}.")
+        children = [child for child in self._session.state.children.values() if child.start.call_id == call.call.id]
+        if not children:
+            return self._admission.refuse(
+                call, "denied" if call.question else "error", f"The call did not run: {cause}."
+            )
+        done = notices.listed([one for child in children for one in child.report.done])
+        unknown = ", ".join(sorted({name for child in children for name in child.report.unresolved}))
+        text = f"The call was stopped part way: {cause}." + f" These had taken effect:{done}" * bool(done)
+        return self._admission.refuse(call, "error", text + f"\nThe outcome is unknown for: {unknown}." * bool(unknown))
 
     async def _run(self, batch: list[Admitted]) -> None:
         if not batch:
             return
         session, has_effects = self._session, batch[0].assessment.effect != "none"
         for admitted in batch:
-            session.record(ToolStarted(admitted.open_call.call.id, admitted.assessment.effect))
+            session.record(
+                ToolStarted(admitted.open_call.call.id, admitted.assessment.effect, admitted.assessment.local)
+            )
         await session.commit(flush=has_effects)
         if len(batch) == 1:
             # A lone read's result rides on the commit of the next request.
             await self._execute(batch[0], commit=has_effects)
             return
-        try:
-            async with asyncio.TaskGroup() as group:
-                for admitted in batch:
-                    group.create_task(self._execute(admitted, commit=True))
-        except ExceptionGroup as failures:
-            raise failures.exceptions[0] from None
+        async with task_group() as group:
+            for admitted in batch:
+                group.create_task(self._execute(admitted, commit=True))
 
     async def _execute(self, admitted: Admitted, *, commit: bool) -> None:
         open_call, tool, arguments, assessment = admitted
         session, call, start = self._session, open_call.call, self._session.state.start
         context = ToolContext(
-            session.id,
+            session.root_id,
             call.id,
             start.user,
-            self._deps,
+            self._children.deps,
             self._setup.workspace,
             self.result_limit,
             session.read_result,
@@ -104,13 +120,19 @@ class Dispatcher:
         )
         started = time.monotonic()
         try:
-            status, parts = await self._setup.run_tool(tool, arguments, assessment.effect, context)
+            if isinstance(tool, Delegating):
+                outcome = await tool(**arguments)(self._children, call.id)
+            else:
+                outcome = await self._setup.run_tool(tool, arguments, assessment.effect, context)
         except asyncio.CancelledError:
             if assessment.stoppable:
                 text = session.redact(f"{context.output.decode(errors='replace')}\n[Interrupted.]".lstrip())
                 await self._record(ToolFinished(call.id, text, "error"))
             raise
-        duration_ms = round((time.monotonic() - started) * 1000)
+        if isinstance(outcome, RunEnded):
+            self._pauses.append(outcome)
+            return
+        (status, parts), duration_ms = outcome, round((time.monotonic() - started) * 1000)
         text, media = await session.keep(parts)
         if (replaced := await self._hooks.after_tool(call, open_call.input, status, text, duration_ms)) is not None:
             text, media = replaced, ()

@@ -1,5 +1,6 @@
 """Where hooks meet the loop: what each is told, and what its answer does. Every answer goes in the journal."""
 
+import os
 from typing import Any
 
 from msgspec import UNSET
@@ -20,12 +21,20 @@ class HookPoints:
     def __init__(self, session: Session, hooks: Hooks) -> None:
         self._session, self._hooks = session, hooks
 
+    @property
+    def _agent_type(self) -> str:
+        start = self._session.as_child
+        return "" if start is None else start.name if start.role == "subagent" else start.role
+
     async def _fire(self, event: str, subject: str | None, **fields: Any) -> list[Answer]:
         session = self._session
-        if not self._hooks.apply_to(event, subject):
+        # A child's start and stop are its parent's to judge.
+        hooks = self._hooks.parent if event.startswith("Subagent") else self._hooks
+        if not hooks or not hooks.apply_to(event, subject):
             return []
         await session.commit()  # a hook may take a while
-        answers = await self._hooks.fire(event, session.id, subject, fields)
+        fields |= {"agent_id": session.id, "agent_type": self._agent_type} if session.as_child else {}
+        answers = await hooks.fire(event, session.root_id, subject, fields)
         for answer in answers:
             changed = answer.input is not None or answer.output is not UNSET
             said: list[tuple[Any, str]] = [
@@ -50,6 +59,8 @@ class HookPoints:
     async def submit(self, message: UserMessage) -> list[JournalEvent] | str:
         """The message and what hooks add to it; or why it is blocked, and then it is not stored."""
         answers = await self._fire("UserPromptSubmit", None, prompt=message.text)
+        if not self._session.state.prompt.seq:
+            answers += await self._fire("SubagentStart", self._agent_type)
         for answer in answers:
             if answer.decision == "deny" or answer.halt:
                 reason = describe(answer._replace(reason=answer.halt or answer.reason))
@@ -85,7 +96,9 @@ class HookPoints:
     async def before_stop(self, ending: RunEnded) -> RunEnded | Notice:
         tries = self._session.state.prompt.notices["stop_hook"]
         active = self._session.state.prompt.was_sent_back
-        answers = await self._fire("Stop", None, stop_hook_active=active, last_assistant_message=ending.result or "")
+        fields: Json = {"stop_hook_active": active, "last_assistant_message": ending.result or ""}
+        answers = await self._fire("Stop", None, **fields)
+        answers += await self._fire("SubagentStop", self._agent_type, **fields, agent_transcript_path=os.devnull)
         objections = [answer for answer in answers if answer.decision == "deny" or answer.context]
         if not objections or any(answer.halt for answer in answers):
             return ending

@@ -4,11 +4,12 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from typing import NamedTuple
 
 from reinlog.errors import SessionError, StoreError
 from reinlog.events import ApprovalDecided, CancelRequested, Mail, UserMessage
 from reinlog.journal import Store
-from reinlog.loop.state import State
+from reinlog.loop.reports import child_state
 
 
 class Mailbox:
@@ -71,19 +72,39 @@ async def cancel(store: Store, session_id: str) -> None:
 
 async def decide(store: Store, session_id: str, call_id: str | None, *, approved: bool, reason: str = "") -> str:
     """Post a person's decision on a waiting call, or on one with an unknown outcome. Returns the call's id."""
-    state = State(await store.events(session_id))
+    is_running = (await store.session(session_id)).status == "running"
+    questions = [question async for question in _questions(store, session_id, "", is_running=is_running)]
+    by_name = {question.name: question for question in questions}  # a child's own account of its call comes last
+    likely = [name for name, question in by_name.items() if question.is_waiting] or list(by_name)
+    if call_id is None and len(likely) == 1:
+        call_id = likely[0]
+    if call_id is None or call_id not in by_name:
+        choices = f"These do: {', '.join(by_name)}." if by_name else "No call does."
+        problem = f"Call {call_id!r} needs no decision" if call_id else "Name the call that needs a decision"
+        raise SessionError(f"{problem} in session {session_id!r}. {choices}")
+    # The deepest first. Its parent is told too, so that a run which is under way goes back to the child.
+    posts = {question.session_id: question.call_id for question in reversed(questions) if question.name == call_id}
+    for target, known_as in (posts | {session_id: call_id}).items():
+        await store.post(target, ApprovalDecided(known_as, approved, reason))
+    return call_id
+
+
+class _Question(NamedTuple):
+    name: str  # as a person gives it
+    session_id: str
+    call_id: str
+    is_waiting: bool
+
+
+async def _questions(store: Store, session_id: str, prefix: str, *, is_running: bool) -> AsyncIterator[_Question]:
+    state = await child_state(store, session_id)
     for _, item in await store.inbox(session_id):
         if isinstance(item, ApprovalDecided):
             state.apply(item)
     waiting = [call.call.id for call in state.waiting()]
-    unknown = list(state.unresolved.values())
-    if (await store.session(session_id)).status != "running":
-        unknown += [key for key, call in state.open.items() if call.started and call.started.effect == "once"]
-    if call_id is None and len(waiting or unknown) == 1:
-        call_id = (waiting or unknown)[0]
-    if call_id is None or call_id not in waiting + unknown:
-        choices = f"These do: {', '.join(waiting + unknown)}." if waiting + unknown else "No call does."
-        problem = f"Call {call_id!r} needs no decision" if call_id else "Name the call that needs a decision"
-        raise SessionError(f"{problem} in session {session_id!r}. {choices}")
-    await store.post(session_id, ApprovalDecided(call_id, approved, reason))
-    return call_id
+    cut = [key for key, call in state.open.items() if call.started and call.started.effect == "once" and not is_running]
+    for key in [*waiting, *state.unresolved.values(), *cut]:
+        yield _Question(prefix + key if key in state.calls else key, session_id, key, key in waiting)
+    for child in state.awaited_children():
+        async for question in _questions(store, child.start.child, f"{child.start.child}/", is_running=is_running):
+            yield question

@@ -1,6 +1,9 @@
 """Everything that the runtime itself says to the model."""
 
-from reinlog.events import Notice, NoticeKind, encode
+from collections.abc import Sequence
+
+from reinlog.events import DoneCall, Notice, NoticeKind, encode
+from reinlog.text import one_line
 
 _TEXTS: dict[NoticeKind, str] = {
     "loop": "You have now had {detail}. Once more ends this run. Do something different, or answer with what you "
@@ -14,13 +17,31 @@ _TEXTS: dict[NoticeKind, str] = {
     "stop_hook": "You are not done yet: {detail}",
     "empty": "Your reply was empty. Give your answer now.",
     "repair": "Your answer does not fit the required schema: {detail}. Reply with the corrected JSON only.",
+    "brief": "{detail}",
+    "plan": "Call Plan before you answer, even if the plan has only one step.",
+    "retry": "Your answer did not pass its check. Work out what went wrong, put it right and answer again. {detail}",
+    "escalated": "You are a stronger model, and take over from here. Keep what is right in the work so far. The "
+    "cause: {detail}",
 }
+_MOST_LISTED = 50
 CUT_OFF_TEXT = "Go on from exactly where it stopped, repeating nothing."
 CUT_OFF_CALL = "None of its tool calls ran. Do the work in smaller pieces."
 
 
 def notice(kind: NoticeKind, detail: str = "") -> Notice:
     return Notice(kind, f"[Notice from the runtime] {_TEXTS[kind].format(detail=detail)}")
+
+
+def listed(calls: Sequence[DoneCall]) -> str:
+    return "".join(f"\n- {call.name} {one_line(encode(call.input).decode(), 200)}" for call in calls[-_MOST_LISTED:])
+
+
+def already_done(calls: Sequence[DoneCall]) -> str:
+    return listed(calls) and f"These calls have taken effect. Repeating one only gives its result again:{listed(calls)}"
+
+
+def repeated(result: str) -> str:
+    return f"[Not run again: an earlier attempt made this same call. Its result was:]\n{result}"
 
 
 def how_to_read(call_id: str) -> str:

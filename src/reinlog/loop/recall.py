@@ -4,21 +4,23 @@ from collections.abc import Iterator
 from datetime import datetime
 
 from reinlog import events as ev
+from reinlog.budget.account import Account
 from reinlog.budget.meter import Meter
 from reinlog.loop.session import Session
-from reinlog.loop.setup import Setup
 from reinlog.memory import Hit, Memory
 from reinlog.memory.memory import InRun
 from reinlog.memory.wording import within
 from reinlog.text import head_and_tail
 
 _MOST_RECALLED = 6
+_TASK_CHARACTERS = 500
 _INDEXED_CHARACTERS = 20_000  # of one message
 
 
 class Recollection:
-    def __init__(self, session: Session, setup: Setup, memory: Memory) -> None:
-        self._session, self._state, self._setup, self._memory = session, session.state, setup, memory
+    def __init__(self, session: Session, account: Account, memory: Memory) -> None:
+        self._session, self._state, self._memory = session, session.state, memory
+        self._meter = Meter(account, self._charge)
 
     async def link(self) -> None:
         session = self._session
@@ -26,9 +28,8 @@ class Recollection:
 
     def view(self) -> Memory:
         state = self._state
-        meter = Meter(state.ledger, self._setup.caps, self._charge)
         return self._memory.for_user(
-            state.start.user, InRun(meter, state.start.nonce, state.prompt.seq, self._session.redact)
+            state.start.user, InRun(self._meter, state.start.nonce, state.prompt.seq, self._session.redact)
         )
 
     async def _charge(self, event: ev.EmbeddingCharged) -> None:
@@ -51,11 +52,22 @@ class Recollection:
         view = self.view()
         if view.is_writable and not self._asked_to_forget():
             await self._session.commit()
-            await view.add_many(list(self._turns(ending)))
+            # A child's messages are a model's words, not the user's.
+            turns = () if self._session.as_child else self._turns(ending)
+            await view.add_many([*turns, *self._lessons(ending)])
 
     def _asked_to_forget(self) -> bool:
         """Such an exchange mostly repeats what is to be forgotten."""
-        return any(self._state.calls[result.call_id].name == "Forget" for result in self._state.prompt.results)
+        return any(call.name == "Forget" for call in self._state.done())
+
+    def _lessons(self, ending: ev.RunEnded) -> Iterator[ev.Json]:
+        """With the task, by which they are found again."""
+        state, checks = self._state, self._state.prompt.checks
+        lessons = dict.fromkeys(check.lesson or check.reason for check in checks if not check.passed)
+        if ending.subtype == "success" and (text := " ".join(filter(None, lessons))):
+            task = head_and_tail(state.prompt.message.text, _TASK_CHARACTERS)
+            lesson_id = f"{state.start.nonce[:10]}-{state.prompt.seq}-lesson"
+            yield {"id": lesson_id, "kind": "lesson", "text": f"Task: {task}\nLesson: {text}"[:_INDEXED_CHARACTERS]}
 
     def _turns(self, ending: ev.RunEnded) -> Iterator[ev.Json]:
         from reinlog.memory.documents.passages import split

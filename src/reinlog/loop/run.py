@@ -7,79 +7,57 @@ from it.
 import asyncio
 import os
 import time
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeGuard
 
 from reinlog import events as ev
+from reinlog.budget.account import Account
 from reinlog.budget.money import to_dollars
 from reinlog.errors import SessionError, StoreError
-from reinlog.journal import Store
 from reinlog.loop import notices
 from reinlog.loop.calls import RESULT_CHARACTERS, Dispatcher
+from reinlog.loop.children import Children, RunChild
 from reinlog.loop.hook_points import HookPoints
 from reinlog.loop.inbox import Mailbox
 from reinlog.loop.recall import Recollection
-from reinlog.loop.report import build_result
-from reinlog.loop.session import Listener, Session
+from reinlog.loop.reports import lost_call, missing_reports
+from reinlog.loop.routing import Router
+from reinlog.loop.session import Session
 from reinlog.loop.setup import Setup
-from reinlog.loop.state import State
 from reinlog.loop.turns import Step, Turns
 from reinlog.loop.verdict import failure, judge
-from reinlog.memory.erasure import erase_orphans
 from reinlog.models.faults import ModelFault
-from reinlog.result import Result
 from reinlog.tools.attachments import Prepared
 
 ENDINGS_THAT_MAIL_PUTS_OFF = ("success", "requires_action")
 
 
-async def run_session(
-    setup: Setup,
-    store: Store,
-    session_id: str,
-    message: list[Prepared] | None,
-    *,
-    user: str | None,
-    deps: Any,
-    listener: Listener | None,
-    asked_ns: int,
-) -> Result:
-    """Own the session for one run. Without a message, go on with its unfinished prompt."""
-    settings, mailbox = setup.settings, Mailbox(store, session_id, asked_ns)
-    lease = await store.claim(
-        session_id,
-        user=user,
-        agent=settings.name,
-        create=bool(message),
-        wait=settings.busy_timeout,
-        on_mail=mailbox.ring,
-    )
-    try:
-        with suppress(StoreError):  # the claim may have deleted expired sessions; a later run tries again
-            await erase_orphans(store)
-        session = Session(store, lease, State(await store.events(session_id)), setup.redact, listener)
-        session.ttl_ms = setup.ttl_ms
-        return await Run(session, setup, mailbox, deps).run(message, user)
-    finally:
-        mailbox.close()
-        with suppress(StoreError):  # the lease then ends with this process
-            await store.release(lease)
+class Blocked(Exception):
+    """A hook has refused the message, so no prompt was started."""
 
 
 class Run:
-    def __init__(self, session: Session, setup: Setup, mailbox: Mailbox, deps: Any) -> None:
+    def __init__(
+        self, session: Session, setup: Setup, account: Account, mailbox: Mailbox, deps: Any, run_child: RunChild
+    ) -> None:
         self._session, self._state, self._setup, self._mailbox = session, session.state, setup, mailbox
+        self._account, self._router = account, Router(session, setup)
         self._hooks = HookPoints(session, setup.hooks)
-        self._memory = Recollection(session, setup, setup.settings.memory) if setup.settings.memory else None
-        self._calls = Dispatcher(session, setup, self._hooks, self._memory, deps)
-        self._turns = Turns(session, setup, self._hooks)
+        self._memory = Recollection(session, account, setup.memory) if setup.memory else None
+        self._children = Children(session, setup, account, self._router, deps, run_child)
+        self._calls = Dispatcher(self._children, self._hooks, self._memory)
+        self._turns = Turns(session, setup, self._hooks, account, self._router)
 
-    async def run(self, message: list[Prepared] | None, user: str | None) -> Result:
+    async def run(
+        self, message: list[Prepared] | None, user: str | None, then: Sequence[ev.JournalEvent] = ()
+    ) -> ev.RunEnded:
+        """Without a message, go on with the unfinished prompt. `then` is recorded after a message."""
         session, state, started = self._session, self._state, time.monotonic()
         if not message and state.is_finished and not await self._mailbox.holds_a_message():
             if not state.prompt.ending:
                 raise SessionError(f"Session {session.id!r} has no prompt to resume. Give it one.")
-            return build_result(session.id, state, state.prompt.ending, self._setup.output)
+            return state.prompt.ending
         try:
             if not state.seq:
                 session.record(ev.SessionStarted(os.urandom(16).hex(), user, self._setup.settings.name))
@@ -87,7 +65,8 @@ class Run:
                 await self._memory.link()
             if refusal := await self._open(message):
                 await session.commit()
-                return build_result(session.id, State(), failure(refusal), None)
+                raise Blocked(refusal)
+            self._record(then)
             ending = await self._drive()
             ending.result = (state.prompt.findings or None) if ending.result is None else ending.result
             if self._memory and ending.subtype != "requires_action":
@@ -96,7 +75,7 @@ class Run:
             session.record(ending)
             await session.commit()
         except StoreError as error:
-            ending = ev.RunEnded("error_during_execution", state.prompt.findings or None, (str(error),))
+            ending = ev.RunEnded("error_during_execution", state.prompt.findings or None, (str(error),), outage=True)
         except asyncio.CancelledError:
             # Like a crash, except that there is time to save what is known.
             with suppress(StoreError):
@@ -104,20 +83,17 @@ class Run:
             raise
         finally:
             await self.close()
-        return build_result(session.id, state, ending, self._setup.output)
+        return ending
 
     async def close(self) -> None:
         await self._calls.scratch.remove()
 
-    def _begin(self) -> None:
-        session, state, setup = self._session, self._state, self._setup
-        if request := state.ledger.open:
-            message, worst = "The process ended before the reply was saved.", request.reserved_usd or ev.ZERO
-            session.record(ev.ModelFailed("crash", message, lost=True, unconfirmed_usd=worst))
-        cap, session_cap = (None if pico is None else to_dollars(pico) for pico in setup.caps)
-        session.record(
-            ev.RunStarted(cap, session_cap, setup.settings.max_turns, setup.model.tariff.window, setup.origin)
-        )
+    def _begin(self, reports: list[ev.ChildEnded]) -> None:
+        setup = self._setup
+        self._record(lost_call(self._state))
+        prompt, session, daily = (None if pico is None else to_dollars(pico) for pico in setup.caps)
+        window = setup.models.cascade[0].tariff.window
+        self._record([ev.RunStarted(prompt, session, daily, setup.max_turns, window, setup.origin), *reports])
 
     async def _open(self, message: list[Prepared] | None) -> str | None:
         """Start a prompt or resume one. If a hook blocks the message, do neither and say why."""
@@ -125,6 +101,7 @@ class Run:
         own = await self._hooks.submit(ev.UserMessage(*await session.keep(message))) if message else []
         if isinstance(own, str):
             return own
+        reports = await missing_reports(session.store, self._state)
         events = await self._read_mail() + own
         if not is_resume:
             # Decisions are about the prompt that this one ends, and a cancel is about this one.
@@ -135,7 +112,7 @@ class Run:
                 return "The waiting message was blocked by a hook."
             for position, one in enumerate(messages):
                 one.mid_run = position > 0
-        self._begin()
+        self._begin(reports)
         self._record(events)
         return None
 
@@ -151,7 +128,7 @@ class Run:
             self._session.mail_taken = self._mailbox.taken = mail[-1][0]
         return events
 
-    def _record(self, events: list[ev.JournalEvent]) -> None:
+    def _record(self, events: Sequence[ev.JournalEvent]) -> None:
         for event in events:
             self._session.record(event)
 
@@ -176,7 +153,7 @@ class Run:
         return bool(events)
 
     async def step(self) -> Step:
-        state, prompt, settings = self._state, self._state.prompt, self._setup.settings
+        state, prompt = self._state, self._state.prompt
         if prompt.cancelled:
             self._calls.close_all("the run was cancelled")
             return failure("The run was cancelled.")
@@ -185,27 +162,46 @@ class Run:
             return failure(f"The run was ended by {prompt.halted}", final=True)
         if state.open:
             self._calls.result_limit = min(RESULT_CHARACTERS, self._turns.context_limit)
-            return None if await self._calls.run_next() else ev.RunEnded("requires_action")
-        if reply := prompt.unjudged:
-            if reply.stop_reason == "model_context_window_exceeded":
-                step = self._turns.note_overflow(ModelFault("overflow", "The reply ran past the context window."))
-            else:
-                step = judge(reply, prompt, self._setup.output)
-            if isinstance(step, ev.RunEnded) and step.subtype == "success":
-                return await self._hooks.before_stop(step)
-            if reply.stop_reason == "refusal":
-                self._turns.refusals.withhold_unseen()
-            if step:
-                return step
+            return await self._calls.run_next()
+        if prompt.unjudged and (step := await self._judge(prompt.unjudged)):
+            return step
+        if prompt.guard.warning and self._router.move_up(
+            f"the model was going round in circles: {prompt.guard.warning}"
+        ):
+            return None
         if prompt.guard.stuck:
             return ev.RunEnded(
                 "error_loop_detected", errors=(f"The model was stuck: {prompt.guard.stuck}.",), final=True
             )
         if prompt.guard.warning:
             return notices.notice("loop", prompt.guard.warning)
-        if settings.max_turns is not None and state.ledger.prompt.turns >= settings.max_turns:
-            error = f"The prompt has used all of max_turns={settings.max_turns}. Raise it and resume to go on."
-            return ev.RunEnded("error_max_turns", errors=(error,))
+        if ending := self._account.out_of_turns():
+            return ending
         if self._memory and prompt.unrecalled and self._setup.recalls:
             self._session.record(await self._memory.recall())
-        return await self._turns.ask()
+        if await self._router.decide():
+            return None
+        if isinstance(step := await self._turns.ask(), ev.Notice):
+            self._router.weigh(step)
+        return step
+
+    async def _judge(self, reply: ev.ModelReplied) -> Step:
+        """What follows a reply that called no tools."""
+        if reply.stop_reason == "model_context_window_exceeded":
+            return self._turns.note_overflow(ModelFault("overflow", "The reply ran past the context window."))
+        if reply.stop_reason == "refusal":
+            if self._router.move_up("the model refused"):
+                return None
+            self._turns.refusals.withhold_unseen()
+        step = judge(reply, self._state.prompt, self._setup.output)
+        if self._setup.reviewer and _is_success(step):
+            step = await self._setup.reviewer(self._children, step)
+        if _is_success(step):
+            return await self._hooks.before_stop(step)
+        if isinstance(step, ev.Notice):
+            self._router.weigh(step)
+        return step
+
+
+def _is_success(step: Step) -> TypeGuard[ev.RunEnded]:
+    return isinstance(step, ev.RunEnded) and step.subtype == "success"

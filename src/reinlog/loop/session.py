@@ -1,17 +1,32 @@
 """A session that this run owns: the only way to change its state is to record an event."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 
-from reinlog.budget.spend import spend_key, spent_by, spent_on_embedding
+from reinlog.budget.spend import spend_key, spent_by, spent_on_embedding, written_off
 from reinlog.errors import ToolError
-from reinlog.events import EmbeddingCharged, JournalEvent, LiveEvent, Media, ModelFailed, ModelReplied
-from reinlog.journal import Lease, SpendKey, Spent, Store, Tally
+from reinlog.events import (
+    ChildStarted,
+    EmbeddingCharged,
+    JournalEvent,
+    LiveEvent,
+    Media,
+    ModelFailed,
+    ModelReplied,
+    Routed,
+    RunEnded,
+)
+from reinlog.journal import DailyUse, Lease, SpendKey, Spent, Store, Tally
 from reinlog.loop.state import State
 from reinlog.text import Redactor
 from reinlog.tools.attachments import Prepared
 
 Listener = Callable[[LiveEvent], object]
+
+
+def _ends_hold(event: JournalEvent) -> bool:
+    is_counted = isinstance(event, EmbeddingCharged) and event.unconfirmed_usd > 0
+    return is_counted or isinstance(event, (ModelReplied, ModelFailed, RunEnded))
 
 
 class Session:
@@ -26,6 +41,13 @@ class Session:
         self._unsaved: list[JournalEvent] = []
         self._spent: list[tuple[int, SpendKey, Spent]] = []
         self.ttl_ms: int | None = None
+        self.lineage = ""  # the agent's name, under which its spend is counted
+        self.root_id = self.id
+        self.as_child: ChildStarted | None = None
+        self._may_hold = False
+
+    def work_for(self, root_id: str, start: ChildStarted) -> None:
+        self.root_id, self.as_child = root_id, start
 
     def record(self, event: JournalEvent) -> None:
         """Fold an event in. It is saved with the next commit, which comes before anything acts on it."""
@@ -33,14 +55,28 @@ class Session:
         self.state.apply(event)
         self._unsaved.append(event)
         if isinstance(event, (ModelReplied, ModelFailed)) and (spent := spent_by(event)):
-            definition, prompt = self.state.history.definition, event.usage.prompt if event.usage else 0
             tools = [call.name for call in event.calls] if isinstance(event, ModelReplied) else []
-            model = definition.model.partition(":")[2] if definition else ""
-            self._spent.append(
-                (event.seq, spend_key(event.at, self.state.start.agent or "", model, tools, prompt), spent)
-            )
+            self._count(event, spent, tools, event.usage.prompt if event.usage else 0)
         elif isinstance(event, EmbeddingCharged):
-            self._spent.append((event.seq, *spent_on_embedding(event, self.state.start.agent or "")))
+            self._spent.append((event.seq, *spent_on_embedding(event, self._payer)))
+        elif isinstance(event, Routed) and (event.wasted_usd or event.unsaved_usd):
+            self._count(event, written_off(event), [], 0)
+
+    @property
+    def _payer(self) -> str:
+        return self.lineage or self.state.start.agent or ""
+
+    def _count(self, event: JournalEvent, spent: Spent, tools: list[str], prompt: int) -> None:
+        model = definition.model.partition(":")[2] if (definition := self.state.history.definition) else ""
+        self._spent.append((event.seq, spend_key(event.at, self._payer, model, tools, prompt), spent))
+
+    async def daily_use(self, agent: str) -> DailyUse:
+        self._may_hold = True
+        await self.commit()
+        return await self.store.daily_use(self.lease, agent)
+
+    async def hold(self, amount: int, caps: Mapping[str, int]) -> bool:
+        return await self.store.hold(self.lease, self._payer, amount, caps)
 
     def adopt(self, events: list[JournalEvent]) -> None:
         """Take over another session's events as they are. They were paid for there."""
@@ -53,7 +89,8 @@ class Session:
             return
         state, events, mail_taken = self.state, self._unsaved.copy(), self.mail_taken
         spend, expires_at = state.ledger.session, self.ttl_ms and events[-1].at + self.ttl_ms
-        tally = Tally(state.status, state.title, spend.turns, spend.cost_usd, self._spent.copy(), expires_at)
+        ends_hold = self._may_hold and any(map(_ends_hold, events))
+        tally = Tally(state.status, state.title, spend.turns, spend.cost_usd, self._spent.copy(), expires_at, ends_hold)
         await self.store.append(self.lease, events, tally, mail_upto=mail_taken, flush=flush)
         # Parallel tools commit at the same time, so another commit may have saved some of these already.
         saved = [event for event in self._unsaved if event.seq <= events[-1].seq]
@@ -79,6 +116,10 @@ class Session:
                 media, data = part
                 stored.append(media if media.url else media.stored_as(await self.put_blob(data)))
         return self.redact("\n\n".join(texts)), tuple(stored)
+
+    async def load(self, media: Iterable[Media]) -> list[Prepared]:
+        """To pass on to another session."""
+        return [(one, await self.get_blob(one.blob) if one.blob else b"") for one in media]
 
     async def read_result(self, call_id: str) -> str:
         if (result := self.state.results.get(call_id)) is None:

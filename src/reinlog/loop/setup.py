@@ -1,107 +1,150 @@
 """An agent's settings, checked and resolved for the loop."""
 
+import copy
+from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
 
 from reinlog.budget.given import DEFAULT_CAP, read_prices, unknown_price
 from reinlog.budget.ledger import Caps
-from reinlog.checks import convert_setting, duration_ms
+from reinlog.checks import convert_pattern, convert_setting, duration_ms
 from reinlog.errors import ConfigError
-from reinlog.events import Definition, Json
+from reinlog.events import Definition, Json, Notice, RunEnded
+from reinlog.loop.lineup import resolve_lineup
 from reinlog.loop.output import Output
-from reinlog.models.base import Model, Sampling
-from reinlog.models.endpoint import provider_keys, read_environment, resolve_endpoint, split_model
 from reinlog.policy.hooks import Hooks
 from reinlog.policy.rules import Permissions, Rules
 from reinlog.policy.workspace import Workspace
-from reinlog.settings import Settings, check_types, read_caps
+from reinlog.settings import Settings, read_caps
 from reinlog.text import Redactor
+from reinlog.tools.definition import AnyTool
 from reinlog.tools.outcome import run_tool
-from reinlog.tools.toolbox import BUILT_IN, Toolbox
+from reinlog.tools.toolbox import ASK_FOR_HELP, BUILT_IN, Toolbox
+
+if TYPE_CHECKING:
+    from reinlog.loop.children import Children
+
+# Judges an answer before the run ends with it.
+Reviewer = Callable[["Children", RunEnded], Awaitable[RunEnded | Notice]]
+ALWAYS_OFFERED = ("ReadResult", "Skill", ASK_FOR_HELP)
 
 
 class Setup:
-    """Raises ConfigError for any setting that is wrong."""
+    """Raises ConfigError for any setting that is wrong. It is ready once `define` and `verify` have been called."""
 
-    def __init__(self, settings: Settings, store_file: Path | None) -> None:
-        check_types(settings)
-        self.settings = settings
+    def __init__(
+        self, settings: Settings, tools: Sequence[object], store_file: Path | None, parent: "Setup | None" = None
+    ) -> None:
+        self.settings, self.memory = settings, settings.memory
         self.origin: Json | None = None
         self.run_tool, self.recalls = run_tool, True  # a replay has the outcomes of both on record
         self.ttl_ms = None if settings.session_ttl is None else duration_ms("session_ttl", settings.session_ttl)
-        self.tracing = None
+        self.tracing: Any = parent and parent.tracing
         if settings.tracing:
             from reinlog.loop.tracing import Tracing
 
             self.tracing = Tracing(with_content=settings.tracing == "content")
         self.prices = read_prices(settings.prices)
-        self.workspace = Workspace(
-            settings.workspace, store_file, *settings.memory.options.paths if settings.memory else ()
-        )
-        self.toolbox = Toolbox(settings, self.workspace)
-        self.hooks = Hooks(settings.hooks or {}, str(self.workspace.root))
-        self.rules = Rules(convert_setting("permissions", settings.permissions or {}, Permissions), self.workspace)
+        private = [store_file, *(self.memory.options.paths if self.memory else ())]
+        self.workspace: Workspace = Workspace(settings.workspace, *private, parent=parent.workspace if parent else None)
+        permissions = convert_setting("permissions", settings.permissions or {}, Permissions)
+        self.rules: Rules = Rules(permissions, self.workspace, parent.rules if parent else None)
+        self.toolbox = Toolbox(settings, tools, self.workspace)
+        self.hooks: Hooks = Hooks(settings.hooks or {}, str(self.workspace.root), parent.hooks if parent else None)
         self.output = None if settings.output is None else Output(settings.output)
-        self.model, secrets = self._resolve_model()
-        secrets += settings.memory.options.secrets if settings.memory else []
-        self.redact = Redactor([*secrets, *settings.secrets, *self.toolbox.secrets])
-        system = f"{settings.system or ''}\n\n{self.output.instruction if self.output else ''}".strip()
-        self.definition = Definition(self.model.id, self.redact(system), self.toolbox.specs)
-        self.caps = self.check_caps()
-        if not self.toolbox.servers:
+        self.models, secrets = resolve_lineup(settings, self.prices)
+        rule = settings.escalate_if
+        self.escalate_if = rule if rule is None or callable(rule) else convert_pattern("escalate_if", rule)
+        self.first_route = (0, 0)  # the rung and the fallback that a prompt starts on
+        secrets += self.memory.options.secrets if self.memory else []
+        self.redact: Redactor = Redactor([*secrets, *settings.secrets, *self.toolbox.secrets])
+        self.redact = self.redact | parent.redact if parent else self.redact
+
+        self.system = settings.system or ""
+        self.only: Collection[str] | None = None  # the tools to offer, if not all
+        self.instruct: Callable[[list[Json]], str] | None = None  # from the tools that are not offered
+        self.reviewer: Reviewer | None = None
+        self.subagents: list[Setup] = []
+        self.caps, self.max_turns = Caps(), settings.max_turns
+
+    def define(self) -> None:
+        """Work out what the model is offered and told."""
+        tools, only = self.toolbox.by_name, self.only
+        self.offered: dict[str, AnyTool] = {name: tools[name] for name in tools if only is None or name in only}
+        specs = [tool.spec for tool in tools.values()] + self.toolbox.provider_side
+        shown = [spec for spec in specs if only is None or spec.get("name") in only]
+        rest = [spec for spec in specs if spec.get("name") not in (only or ())] if self.instruct else []
+        parts = (self.system, self.instruct and self.instruct(rest), self.output.instruction if self.output else "")
+        system = self.redact("\n\n".join(filter(None, parts)).strip())
+        self.definition = Definition(self.models.cascade[0].id, system, shown, rest)
+
+    def derive(self, **changes: Any) -> Self:
+        """For a child session that works for the same agent, within this one's limits."""
+        child = copy.copy(self)
+        hooks = Hooks({}, str(self.workspace.root), self.hooks)
+        vars(child).update(hooks=hooks, caps=Caps(), max_turns=None, output=None, instruct=None, reviewer=None)
+        vars(child).update(changes, origin=None)
+        child.define()
+        return child
+
+    def tree(self) -> Iterator["Setup"]:
+        yield self
+        for subagent in self.subagents:
+            yield from subagent.tree()
+
+    def verify(self) -> None:
+        self.read_limits()
+        if not any(setup.toolbox.servers for setup in self.tree()):
             self._check_rules()
 
     async def prepare(self) -> None:
-        await self.model.prepare()
-        if self.settings.memory:
-            await self.settings.memory.engine.prepare()
+        for setup in self.tree():
+            for model in setup.models.all:
+                await model.prepare()
+            if setup.memory:
+                await setup.memory.engine.prepare()
         await self.start_tools()
 
     async def start_tools(self) -> None:
-        if await self.toolbox.start():
+        is_new = False
+        for setup in self.tree():
+            if await setup.toolbox.start():
+                setup.define()
+                is_new = True
+        if is_new:
             self._check_rules()
-            self.definition = Definition(self.definition.model, self.definition.system, self.toolbox.specs)
 
     def _check_rules(self) -> None:
-        schemas = {name: tool.spec["input_schema"] for name, tool in self.toolbox.by_name.items()}
-        self.rules.check_names(schemas, [*BUILT_IN, *self.toolbox.real_names.values()])
+        """A rule may be about a subagent's tool."""
+        for setup in self.tree():
+            boxes = [below.toolbox for below in setup.tree()]
+            schemas = {name: tool.spec["input_schema"] for box in boxes[::-1] for name, tool in box.by_name.items()}
+            setup.rules.check_names(schemas, [*BUILT_IN, *(name for box in boxes for name in box.real_names.values())])
 
     async def close(self) -> None:
-        await self.toolbox.close()
-        await self.model.close()
-        if self.settings.memory:
-            await self.settings.memory.engine.release()
+        for setup in self.tree():
+            await setup.toolbox.close()
+            for model in setup.models.all:
+                await model.close()
+            if setup.memory:
+                await setup.memory.engine.release()
 
-    def _resolve_model(self) -> tuple[Model, list[str]]:
-        settings, environment = self.settings, read_environment()
-        secrets = [*provider_keys(environment), settings.api_key or ""]
-        if isinstance(settings.model, Model):
-            return settings.model, secrets
-        format, name = split_model(settings.model)
-        sampling = Sampling(settings.effort, settings.thinking, settings.temperature)
-        if format == "local":
-            from reinlog.models.local import LocalModel
-
-            return LocalModel(name, sampling), secrets
-        from reinlog.models.remote import RemoteModel
-
-        endpoint = resolve_endpoint(format, settings.base_url, settings.api_key, settings.headers or {}, environment)
-        return RemoteModel(name, endpoint, sampling, self.prices), secrets + endpoint.secrets
-
-    def check_caps(self) -> Caps:
-        """Read anew for each run, so that a cap can be raised on the agent itself."""
+    def read_limits(self, *, under_a_cap: bool = False, under_users_cap: bool = False) -> None:
+        """Anew for each run, so that a limit can be raised on the agent itself."""
         settings, caps = self.settings, read_caps(self.settings)
-        is_users_cap = caps.session is not None or (
-            caps.prompt is not None and settings.max_budget_usd is not DEFAULT_CAP
-        )
-        if is_users_cap and self.model.tariff.now() is None:
-            raise unknown_price(self.model.name)
-        if is_users_cap and settings.memory and (unpriced := settings.memory.engine.unpriced_embedder()):
+        under_a_cap |= caps.is_any
+        under_users_cap |= (caps._replace(prompt=None) if settings.max_budget_usd is DEFAULT_CAP else caps).is_any
+        for model in self.models.all if under_users_cap else ():
+            if model.tariff.now() is None:
+                raise unknown_price(model.name)
+        if under_users_cap and self.memory and (unpriced := self.memory.engine.unpriced_embedder()):
             raise unknown_price(unpriced, "Memory")
-        if self.toolbox.provider_side:
-            refuse_unbounded(caps, f"The provider-side tool {self.toolbox.provider_side[0]['type']!r}")
-        return caps
+        if under_a_cap and self.toolbox.provider_side:
+            raise unbounded(f"The provider-side tool {self.toolbox.provider_side[0]['type']!r}")
+        for subagent in self.subagents:
+            subagent.read_limits(under_a_cap=under_a_cap, under_users_cap=under_users_cap)
+        self.caps, self.max_turns = caps, settings.max_turns
 
 
-def refuse_unbounded(caps: Caps, what: str) -> None:
-    if caps != (None, None):
-        raise ConfigError(f"{what} has no upper bound on its cost, so it needs max_budget_usd=None and no session cap.")
+def unbounded(what: str) -> ConfigError:
+    return ConfigError(f"{what} has no upper bound on its cost, so it needs max_budget_usd=None and no other cap.")

@@ -7,10 +7,13 @@ from typing import Literal
 
 from reinlog import events as ev
 from reinlog.budget.ledger import Ledger
+from reinlog.budget.money import to_pico
 from reinlog.loop import replies
+from reinlog.loop.family import Child, Plan
 from reinlog.loop.guard import LoopGuard
 from reinlog.text import one_line
 from reinlog.tools.notes import current
+from reinlog.tools.toolbox import ASK_FOR_HELP
 
 Item = ev.UserMessage | ev.Notice | ev.ModelReplied | ev.ToolFinished
 
@@ -32,10 +35,30 @@ class OpenCall:
 
 
 @dataclass(slots=True)
+class Route:
+    rung: int = 0
+    fallback: int = 0
+    has_begun: bool = False
+    plea: str | None = None  # why the model has asked for a stronger one
+    cost: int = 0  # picodollars, on this rung
+    saved: int = 0
+
+
+@dataclass(slots=True)
 class Prompt:
     """The work on one prompt, across its resumes."""
 
     seq: int = 0
+    message: ev.UserMessage = field(default_factory=lambda: ev.UserMessage(""))
+    later_messages: list[str] = field(default_factory=list)
+    calls: list[str] = field(default_factory=list)
+    done: list[ev.DoneCall] = field(default_factory=list)  # by this session itself
+    inherited: list[ev.DoneCall] = field(default_factory=list)
+    repeatable: list[ev.DoneCall] = field(default_factory=list)  # what earlier attempts have done
+    checks: list[ev.Checked] = field(default_factory=list)
+    children: list[Child] = field(default_factory=list)
+    plan: Plan = field(default_factory=Plan)
+    route: Route = field(default_factory=Route)
     guard: LoopGuard = field(default_factory=LoopGuard)
     notices: Counter[ev.NoticeKind] = field(default_factory=Counter)  # since the last call that succeeded
     repairs: int = 0
@@ -50,7 +73,6 @@ class Prompt:
     unrecalled: list[str] = field(default_factory=list)  # messages that memory has not been searched for
     cancelled: bool = False
     halted: str | None = None  # why a hook has ended the run
-    estimated: bool = False
     duration_ms: int = 0
     ending: ev.RunEnded | None = None
 
@@ -62,6 +84,7 @@ class History:
     definition: ev.Definition | None = None
     generation: int = 0  # the event that started it
     model_since: int = 0
+    routed_at: int = 0  # the event that last switched models, perhaps only to another endpoint
     items: list[Item] = field(default_factory=list)
     summary: str = ""
     summarised_before: int = 0
@@ -117,7 +140,9 @@ class State:
         self.results: dict[str, ev.ToolFinished] = {}
         self.notes: dict[str, ev.Note] = {}
         self.open: dict[str, OpenCall] = {}
+        self.children: dict[str, Child] = {}
         self.unresolved: dict[str, str] = {}  # the call with an unknown outcome, by tool
+        self.resolved: set[str] = set()
         self._denied_retries: set[str] = set()
         self._early_decisions: dict[str, ev.ApprovalDecided] = {}  # made after a crash, before the resume
         for event in events:
@@ -133,6 +158,8 @@ class State:
                 self._replied(event)
             case ev.ToolStarted():
                 self.open[event.call_id].started = event
+                if event.local:  # from here on, running a command or writing a file again can give another outcome
+                    prompt.repeatable = [done for done in prompt.repeatable if not done.local]
             case ev.ToolFinished():
                 self._finished(event)
             case ev.ModelFailed():
@@ -142,9 +169,10 @@ class State:
             case ev.Forked():
                 self.start = ev.SessionStarted(event.nonce, self.start.user, self.start.agent)
                 self.ledger, prompt.guard, prompt.ending, prompt.halted = Ledger(), LoopGuard(), None, None
-                prompt.duration_ms, self.status = 0, "running"
+                prompt.duration_ms, self.status, self.children = 0, "running", {}
+                prompt.route.cost = prompt.route.saved = 0
             case ev.RunStarted():
-                self.status = "running"
+                self.status, prompt.route.fallback = "running", 0
             case ev.UserMessage():
                 self._message(event)
             case ev.Notice():
@@ -174,12 +202,61 @@ class State:
                 self.status, prompt.ending, prompt.cancelled = event.subtype, event, False
                 prompt.duration_ms += event.duration_ms
                 prompt.notices.clear()  # a resume gets its own tries
+            case ev.Routed():
+                self._routed(event)
+            case ev.Checked():
+                prompt.checks.append(event)
+                if not event.passed:
+                    self._begin_attempt()
+            case ev.Planned():
+                prompt.plan.add(event)
+                self._begin_attempt()
+            case ev.StepChanged():
+                prompt.plan.steps[event.step].state, prompt.plan.steps[event.step].text = event.state, event.text
+            case ev.Inherited():
+                prompt.inherited, prompt.repeatable = event.done, event.done
+                self.unresolved |= event.unresolved
+            case ev.ChildStarted():
+                self._child_started(event)
+            case ev.ChildEnded():
+                self._child_ended(event)
+
+    def _begin_attempt(self) -> None:
+        self.prompt.repeatable, self.prompt.guard = [*self.prompt.inherited, *self.done()], LoopGuard()
+
+    def _routed(self, routed: ev.Routed) -> None:
+        prompt, route = self.prompt, self.prompt.route
+        route.rung, route.fallback, route.has_begun = routed.rung, routed.fallback, True
+        if routed.kind != "start":
+            self.history.routed_at = routed.seq
+        if routed.kind == "up":
+            route.plea, route.cost, route.saved, prompt.repairs = None, 0, 0, 0
+            prompt.notices.clear()
+            self._begin_attempt()
+
+    def _child_started(self, start: ev.ChildStarted) -> None:
+        if (child := self.children.get(start.child)) is None:
+            child = self.children[start.child] = Child(start, ev.ChildEnded(start.child, ev.Bill()))
+            self.prompt.children.append(child)
+        child.is_running = True
+        if start.role == "step":
+            self.prompt.plan.steps[start.name].child = child
+
+    def _child_ended(self, report: ev.ChildEnded) -> None:
+        child = self.children[report.child]
+        self.ledger.take_report(report)
+        self.resolved.update(report.resolved)
+        known = [*self.unresolved.items(), *report.unresolved.items()]
+        self.unresolved = {name: key for name, key in known if key not in self.resolved}
+        child.report, child.is_running = report, False
+        self.prompt.halted = self.prompt.halted or report.halted
 
     def _message(self, message: ev.UserMessage) -> None:
         if message.mid_run:
             self.prompt.guard, self.prompt.unjudged = LoopGuard(), None
+            self.prompt.later_messages.append(message.text)
         else:
-            self.prompt = Prompt(message.seq)
+            self.prompt = Prompt(message.seq, message)
             self.ledger.start_prompt()
             for call in self.open.values():
                 call.superseded = True
@@ -215,7 +292,9 @@ class State:
         prompt = self.prompt
         self.ledger.settle(reply)
         self.steps += 1
-        prompt.estimated |= reply.estimated
+        if reply.saved_usd:
+            prompt.route.cost += to_pico(reply.cost_usd or 0)
+            prompt.route.saved += to_pico(reply.saved_usd)
         if reply.purpose == "summary":
             return
         self.history.items.append(reply)
@@ -230,6 +309,7 @@ class State:
         prompt.last_reply = reply
         for call in reply.calls:
             self.calls[call.id] = call
+            prompt.calls.append(call.id)
             self.open[call.id] = OpenCall(call, call.input)
         if reply.purpose == "wrap_up":
             prompt.wrap_up = "done"
@@ -237,7 +317,8 @@ class State:
             prompt.unjudged = None if self.open else reply
 
     def _finished(self, result: ev.ToolFinished) -> None:
-        prompt, call = self.prompt, self.open.pop(result.call_id).call
+        finished = self.open.pop(result.call_id)
+        prompt, call, started = self.prompt, finished.call, finished.started
         self.history.items.append(result)
         self.results[call.id] = result
         prompt.results.append(result)
@@ -251,12 +332,16 @@ class State:
                 self._decided(decision)
         elif result.status == "ok":
             prompt.notices.clear()
+            if started and started.effect != "none" and not finished.superseded:
+                prompt.done.append(ev.DoneCall(call.name, call.input, result.content, started.local))
+            elif call.name == ASK_FOR_HELP:
+                prompt.route.plea = str(call.input.get("reason", ""))
         prompt.guard.observe(call, result)
         if not self.open:
             prompt.guard.end_reply()
 
     def _policy(self, event: ev.PolicyDecided) -> None:
-        if event.stage == "UserPromptSubmit":
+        if event.stage in ("UserPromptSubmit", "SubagentStart"):
             self.status = self.status if self.prompt.seq or event.decision not in ("deny", "halt") else "blocked"
         elif event.decision == "halt":
             self.prompt.halted = event.reason
@@ -265,7 +350,10 @@ class State:
             call.input = call.call.input if event.input is None else event.input
 
     def _decided(self, decision: ev.ApprovalDecided) -> None:
-        name = self.calls[decision.call_id].name
+        if call := self.calls.get(decision.call_id):
+            name = call.name
+        else:  # another session's call
+            name = next((name for name, key in self.unresolved.items() if key == decision.call_id), "")
         if (crashed := self.open.get(decision.call_id)) and crashed.started:
             self._early_decisions[decision.call_id] = decision
         resolves = self.unresolved.get(name) == decision.call_id
@@ -278,13 +366,32 @@ class State:
                 else:
                     waiting.decision = decision
         if resolves and decision.approved:
-            del self.unresolved[name]
+            self.resolved.add(self.unresolved.pop(name))
         elif resolves:
             # A model that tries again must not get past a person's no, so the tool waits until the next prompt.
             self._denied_retries.add(name)
 
     def waiting(self) -> list[OpenCall]:
         return [call for call in self.open.values() if call.question and not call.decision]
+
+    def awaited_children(self) -> list[Child]:
+        """Those that a resume goes on with."""
+        return [child for child in self.prompt.children if child.start.call_id in self.open and not child.is_finished]
+
+    def pending(self) -> list[ev.PendingCall]:
+        own = [(call, call.question.reason) for call in self.waiting() if call.question]
+        below = [call for child in self.awaited_children() for call in child.report.pending]
+        return [ev.PendingCall(call.call.id, call.call.name, call.input, reason) for call, reason in own] + below
+
+    def done(self) -> list[ev.DoneCall]:
+        """This prompt's completed effects, with its children's."""
+        children = sorted(self.prompt.children, key=lambda child: child.start.seq)  # a replay may start them otherwise
+        return [*self.prompt.done, *(call for child in children for call in child.report.done)]
+
+    def denials(self) -> list[ev.Json]:
+        denied = [self.calls[result.call_id] for result in self.prompt.results if result.status == "denied"]
+        own: list[ev.Json] = [{"tool_name": c.name, "tool_use_id": c.id, "tool_input": c.input} for c in denied]
+        return own + [denial for child in self.prompt.children for denial in child.report.denials]
 
     @property
     def is_finished(self) -> bool:

@@ -68,6 +68,9 @@ class _Spans:
         match event:
             case ev.UserMessage() | ev.Notice():
                 self._inputs.append({"role": "user", "parts": [{"type": "text", "content": event.text}]})
+            case ev.GenerationStarted(definition=ev.Definition(model)):
+                provider, _, name = model.partition(":")
+                self._shared = self._shared | {"gen_ai.provider.name": provider, "gen_ai.request.model": name}
             case ev.ModelRequested():
                 self._max_tokens = event.max_tokens
             case ev.ModelReplied():

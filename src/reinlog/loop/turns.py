@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from reinlog.budget.account import Account
 from reinlog.events import (
     GenerationStarted,
     ModelReplied,
@@ -16,6 +17,7 @@ from reinlog.loop.caller import Caller
 from reinlog.loop.context import Context
 from reinlog.loop.hook_points import HookPoints
 from reinlog.loop.refusals import Refusals
+from reinlog.loop.routing import Router
 from reinlog.loop.session import Session
 from reinlog.loop.setup import Setup
 from reinlog.loop.verdict import after_misfire, failure
@@ -30,10 +32,10 @@ Step = RunEnded | Notice | None
 
 
 class Turns:
-    def __init__(self, session: Session, setup: Setup, hooks: HookPoints) -> None:
+    def __init__(self, session: Session, setup: Setup, hooks: HookPoints, account: Account, router: Router) -> None:
         self._session, self._setup, self._state = session, setup, session.state
-        self._hooks = hooks
-        self._caller = Caller(session, setup)
+        self._hooks, self._account, self._router = hooks, account, router
+        self._caller = Caller(session, setup, account, router)
         self._context: Context | None = None
         self._recoveries: Counter[str] = Counter()  # since the last reply
         self.refusals = Refusals(session)
@@ -67,7 +69,7 @@ class Turns:
     def _affordable_context(self) -> int:
         """A chat must not grow until its history alone uses up the cap of each new prompt."""
         cap = self._setup.caps.prompt
-        if not cap or self._state.ledger.prompt.turns or not (price := self._setup.model.tariff.now()):
+        if not cap or self._state.ledger.prompt.turns or not (price := self._router.model.tariff.now()):
             return compaction.COMPACT_AT_TOKENS
         rate = price.dearest(0)[0]
         return max(cap // (3 * rate), 4_000) if rate else compaction.COMPACT_AT_TOKENS
@@ -77,12 +79,14 @@ class Turns:
         return self._count_recovery(fault)
 
     async def _current_context(self) -> Context:
-        history, definition = self._state.history, self._setup.definition
-        if history.definition is not definition and history.definition != definition:
+        history, definition = self._state.history, self._router.definition
+        if history.definition and history.routed_at > history.generation:
+            self._session.record(GenerationStarted("routed", definition))
+        elif history.definition is not definition and history.definition != definition:
             self._session.record(GenerationStarted("definition" if history.definition else "start", definition))
         history.definition = definition  # equal, and now quick to compare
         if self._context is None or self._context.generation != history.generation:
-            self._context = Context(self._session, self._setup.model)
+            self._context = Context(self._session, self._router.model)
         await self._context.update()
         return self._context
 
@@ -109,8 +113,8 @@ class Turns:
                     reserved.purpose = "wrap_up"
                     await context.update()
                     return await self._call(context, context.request(forbid_tools=True), reserved)
-        priced = self._setup.model.tariff.now() is not None
-        return RunEnded("error_max_budget_usd", errors=(ledger.explain_stop(self._setup.caps, priced=priced),))
+        priced = self._router.model.tariff.now() is not None
+        return self._account.stop(priced=priced)
 
     def _useful_clips(self) -> list[int]:
         history = self._state.history
@@ -131,7 +135,7 @@ class Turns:
             generation.window = overflow.window or (
                 tokens if tokens > 4_000 and overflow.status != _TOO_MANY_BYTES else 0
             )
-        cut = compaction.plan_cut(self._state, self._setup.model.name, tokens, limit, forced=bool(overflow))
+        cut = compaction.plan_cut(self._state, self._router.model.name, tokens, limit, forced=bool(overflow))
         if cut and not await self._hooks.before_compaction() and not overflow:
             cut = None
         if self._state.prompt.halted:
@@ -158,7 +162,7 @@ class Turns:
 
     async def _summarise(self, keep_from: int, limit: int) -> str | Step:
         """The summary; "" if the budget has no room for one; else how the attempt ended."""
-        model, is_new_prompt = self._setup.model, not self._state.ledger.prompt.turns
+        model, is_new_prompt = self._router.model, not self._state.ledger.prompt.turns
         wanted = max(min(compaction.SUMMARY_TOKENS, limit // 5), 1_024) + model.least_output
         # The window holds dense text at two bytes a token. A small cap may pay only for less.
         most = 2 * (limit if self._overflow else min(self.context_limit, 2 * limit))
@@ -176,6 +180,8 @@ class Turns:
                 return outcome.text
         elif outcome.kind == "overflow":
             return self.note_overflow(outcome)
+        elif outcome.is_outage:
+            return self._after_outage(outcome)
         elif outcome.status != 400:
             return failure(outcome.message)
         # The model will not write one, and asking again at every step would only cost more.
@@ -185,7 +191,14 @@ class Turns:
         self._recoveries[fault.kind] += 1
         return failure(fault.message) if self._recoveries[fault.kind] > _MOST_RECOVERIES.get(fault.kind, 0) else None
 
+    def _after_outage(self, fault: ModelFault) -> Step:
+        if self._router.fall_back(fault.message):
+            return None
+        return RunEnded("error_during_execution", errors=(fault.message,), outage=True)
+
     def _recover(self, fault: ModelFault, context: Context) -> Step:
+        if fault.is_outage:
+            return self._after_outage(fault)
         if fault.kind == "misfire":
             return after_misfire(self._state.prompt, fault.message)
         if fault.kind == "overflow":

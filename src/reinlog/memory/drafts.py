@@ -78,7 +78,7 @@ def _draft(fields: Json, now: int, origin: str | None, edition: int | None, repe
     metadata = {**metadata, **{key: value for key, value in fields.items() if value is not None}}
     session, speaker = metadata.get("session"), metadata.get("speaker")
     if (kind := kind or ("fact" if session is None and speaker is None else "turn")) not in _KINDS:
-        raise ValueError(f"its kind must be fact, turn or document, not {kind!r}. Put one of your own in metadata")
+        raise ValueError(f"its kind must be fact, turn, document or lesson, not {kind!r}. Put yours in metadata")
     encoded = composed(_encode(metadata).decode()) if metadata else "{}"
     if len(encoded) > MAX_CHARACTERS:
         raise ValueError(f"its metadata has over {MAX_CHARACTERS:,} characters")

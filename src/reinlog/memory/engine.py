@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from reinlog.budget.account import Account
 from reinlog.budget.given import unknown_price
 from reinlog.budget.ledger import Caps, Ledger
 from reinlog.budget.meter import Meter
@@ -65,7 +66,7 @@ class Engine:
             ledger.charge(event)
             await self.shelf.add_spend(*spent_on_embedding(event, "memory"))
 
-        return Meter(ledger, Caps(self._options.cap, None), record)
+        return Meter(Account(ledger, Caps(self._options.cap)), record)
 
     def embedder(self, name: str) -> Embedder | None:
         if name != NO_EMBEDDER and name not in self._embedders:

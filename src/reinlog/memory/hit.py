@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from reinlog.events import Json
 
-Kind = Literal["fact", "turn", "document"]
+Kind = Literal["fact", "turn", "document", "lesson"]
 
 
 class Hit(Struct, gc=False):

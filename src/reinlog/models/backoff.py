@@ -20,7 +20,7 @@ class Backoff:
         self._failures = 0
         self._since = 0.0
 
-    def wait_after(self, fault: ModelFault) -> float | None:
+    def wait_after(self, fault: ModelFault, *, has_fallback: bool = False) -> float | None:
         """Seconds until the next attempt, or None if there is none."""
         if fault.kind == "adapted":
             return 0.0
@@ -28,6 +28,9 @@ class Backoff:
             return None
         self._since = self._since or time.monotonic()
         self._failures += 1
+        is_slow = fault.kind == "stalled" or (fault.retry_after or 0) > _LONGEST_WAIT
+        if has_fallback and (is_slow or self._failures > _FEWEST_RETRIES):
+            return None
         if fault.kind == "stalled":
             self.idle_seconds *= 2  # the model may be slow rather than gone
         if self._failures > _FEWEST_RETRIES and time.monotonic() - self._since >= self._retry_timeout:

@@ -51,6 +51,11 @@ class ModelFault(Exception):
         self.window = 0
         self.message_index: int | None = None
 
+    @property
+    def is_outage(self) -> bool:
+        """The provider cannot serve now, or will not until it is paid."""
+        return self.kind in ("transient", "stalled") or (self.status or 0) in (402, 429) or (self.status or 0) >= 500
+
 
 def fault_from_error(error: Any, status: int | None = None, headers: Mapping[str, str] | None = None) -> ModelFault:
     """`error` is an error body or event in any provider's shape. `status` is None for one inside a 200."""

@@ -16,7 +16,8 @@ from reinlog.events import Json
 from reinlog.text import did_you_mean
 from reinlog.threads import call_off_loop
 
-EVENTS = ("PreToolUse", "PostToolUse", "PostToolUseFailure", "UserPromptSubmit", "Stop", "PreCompact")
+_INHERITED = ("PreToolUse", "PostToolUse", "PostToolUseFailure", "PreCompact", "SubagentStart", "SubagentStop")
+EVENTS = (*_INHERITED, "UserPromptSubmit", "Stop")
 _DEFAULT_SECONDS = 60
 _LIKE_A_DECISION = re.compile("decision|deny|block|allow|specific|updated", re.I)
 _NAMES = re.compile(r"[\w|, -]+")
@@ -70,8 +71,10 @@ class _Entry(NamedTuple):
 
 
 class Hooks:
-    def __init__(self, setting: Mapping[str, Sequence[HookMatcher]], folder: str) -> None:
-        self._folder = folder
+    def __init__(
+        self, setting: Mapping[str, Sequence[HookMatcher]], folder: str, parent: "Hooks | None" = None
+    ) -> None:
+        self._folder, self.parent = folder, parent
         self._entries: dict[str, list[_Entry]] = {}
         if not isinstance(setting, Mapping):
             raise ConfigError('hooks must be a dictionary, such as {"PreToolUse": [HookMatcher(...)]}.')
@@ -81,6 +84,10 @@ class Hooks:
             if not isinstance(matchers, Sequence):
                 raise ConfigError(f"hooks: {event} must be a list of HookMatcher.")
             self._entries[event] = [entry for matcher in matchers for entry in _entries(event, matcher)]
+        # The parent's come last, so that its guards see what will really run.
+        for event, entries in parent._entries.items() if parent else ():
+            if event in _INHERITED:
+                self._entries[event] = [*self._entries.get(event, ()), *entries]
 
     def apply_to(self, event: str, subject: str | None = None) -> bool:
         return event in self._entries and any(

@@ -157,7 +157,8 @@ def _escaped(pattern: str, root: str) -> str:
 
 
 class Rules:
-    def __init__(self, permissions: Permissions, workspace: Workspace) -> None:
+    def __init__(self, permissions: Permissions, workspace: Workspace, parent: "Rules | None" = None) -> None:
+        self._workspace, self._parent = workspace, parent
         self._allow = [Rule(text, workspace, forbids=False) for text in permissions.allow]
         self._ask = [Rule(text, workspace, forbids=True) for text in permissions.ask]
         self._deny = [Rule(text, workspace, forbids=True) for text in permissions.deny]
@@ -179,7 +180,17 @@ class Rules:
                 raise ConfigError(f"permissions: in {rule.text!r}, the tool has no such parameter.{hint}")
 
     def decide(self, tool: str, real_name: str, arguments: Json) -> Verdict | None:
-        """None if no rule applies."""
+        """None if no rule applies. A subagent's own rules and hooks make no exception to its parent's."""
+        own = self._decide(tool, real_name, arguments)
+        if self._parent is None or (own and own.decision == "deny"):
+            return own
+        if tool in _READERS + _WRITERS:  # the parent may have another workspace
+            path = arguments.get("file_path") or arguments.get("path") or "."
+            arguments = {"file_path": os.path.join(self._workspace.root, path)}
+        above = self._parent.decide(tool, real_name, arguments)
+        return above._replace(is_blanket=False) if above and above.decision != "allow" else own
+
+    def _decide(self, tool: str, real_name: str, arguments: Json) -> Verdict | None:
         if tool not in self._by_tool:
             self._by_tool[tool] = tuple(
                 [r for r in rules if r.names(tool) or r.names(real_name)]

@@ -27,17 +27,20 @@ def has_private_name(path: str) -> bool:
 
 
 class Workspace:
-    def __init__(self, root: str | os.PathLike[str], *stores: Path | None) -> None:
+    def __init__(self, root: str | os.PathLike[str], *stores: Path | None, parent: "Workspace | None" = None) -> None:
+        """A subagent's workspace hides and protects all that its parent's does."""
         self.root = Path(os.path.realpath(os.path.expanduser(root)))
         if not os.path.isdir(self.root):
             raise ConfigError(f"workspace: {self.root} is not a folder.")
         self._inside = os.path.join(self.root, "")
-        self._stores = [str(store) for store in stores if store]
+        self._stores: list[str] = [str(store) for store in (*stores, *(parent._stores if parent else ())) if store]
         self._store_prefixes = tuple(f"{store}{end}".lower() for store in self._stores for end in "-/")
         self._dotenv = os.path.abspath(".env")
-        self.unlisted: list[Callable[[str], bool]] = []  # paths that permission rules keep from being read in bulk
+        # Paths that permission rules keep from being read in bulk.
+        self.unlisted: list[Callable[[str], bool]] = parent.unlisted.copy() if parent else []
         # What decides the agent's own powers, or runs later outside any sandbox, is not the model's to change.
-        self.protected = [str(self.root / ".git")]
+        self.protected: list[str] = parent.protected if parent else []
+        self.protected.append(str(self.root / ".git"))
 
     def is_private(self, path: str) -> bool:
         """Whether an absolute path is, or lies under, a store or a file of secrets."""

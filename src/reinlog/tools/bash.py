@@ -11,6 +11,7 @@ from pydantic import Field
 from reinlog.checks import convert_setting
 from reinlog.errors import ConfigError, ToolError
 from reinlog.events import Json
+from reinlog.policy.host_commands import DIAGNOSTICS
 from reinlog.policy.jail.kernel import Confinement
 from reinlog.policy.jail.supervisor import CANNOT_CONFINE, Job, Stage
 from reinlog.policy.processes import Spawner
@@ -56,6 +57,8 @@ class Bash(Tool[..., object]):
         options: SandboxSettings = convert_setting("sandbox", settings.sandbox or {}, SandboxSettings)
         self._ssh: SshSettings = convert_setting("ssh", settings.ssh or {}, SshSettings)
         self._workspace = workspace
+        self._only_reads = not options.write_workspace and set(settings.host_commands) <= {DIAGNOSTICS}
+        options.readable = [*options.readable, *map(os.path.abspath, settings.skills)]  # for their scripts
         self.sandbox = Sandbox(workspace, options.readable, options.write_workspace)
         self._router = Router(self.sandbox, settings.host_commands, self._ssh.hosts, options.readable)
         self._spawner = Spawner()
@@ -95,7 +98,12 @@ class Bash(Tool[..., object]):
     def assess(self, arguments: Json) -> Assessment:
         route = self._router.route(arguments["command"], arguments["host"])
         is_stoppable = route.read_only or route.where != "remote"
-        return Assessment("none" if route.read_only else "once", route.reason, route.where == "refused", is_stoppable)
+        is_refused, is_local = route.where == "refused", route.where == "sandbox" and not route.read_only
+        return Assessment("none" if route.read_only else "once", route.reason, is_refused, is_stoppable, local=is_local)
+
+    @property
+    def only_reads(self) -> bool:
+        return self._only_reads
 
     async def start(self) -> None:
         """Find out whether this machine allows the private view that a writable workspace works best with."""

@@ -24,6 +24,8 @@ class Assessment(NamedTuple):
     reason: str = ""  # for the audit log
     refused: bool = False
     stoppable: bool = False  # an interrupted call is over, and `ToolContext.output` is its result
+    question: str = ""  # for a person, who must approve the call
+    local: bool = False  # its effects are on the workspace alone
 
 
 class ToolOptions(TypedDict, total=False):
@@ -98,6 +100,11 @@ class Tool(Generic[P, R]):
     def assess(self, arguments: Json) -> Assessment:
         """What a call with these validated arguments would be. Built-in tools tell their calls apart."""
         return self._assessment
+
+    @property
+    def only_reads(self) -> bool:
+        """Whatever its arguments."""
+        return self._assessment.effect == "none"
 
     def effect_of(self, input: Json) -> Effect:
         """For a call as the model wrote it. One that is invalid will not run, so it has none."""

@@ -30,15 +30,13 @@ BUILT_IN = {
     "Forget": "memory:forget",
     "ReadResult": "paging:read_result",
 }
+ASK_FOR_HELP = "AskStrongerModel"
 _MEMORY_TOOLS = ("MemorySearch", "Remember", "Forget")
 _SETTINGS_OF = {"Bash": ("sandbox", "host_commands", "ssh"), "Sql": ("databases",), "Http": ("http_hosts",)}
 
 
 class Toolbox:
-    def __init__(self, settings: Settings, workspace: Workspace) -> None:
-        entries = settings.tools
-        if isinstance(entries, (str, dict)) or not isinstance(entries, Sequence):
-            raise ConfigError('tools must be a list, such as [lookup, "Read"].')
+    def __init__(self, settings: Settings, entries: Sequence[object], workspace: Workspace) -> None:
         for name, keys in _SETTINGS_OF.items():
             for key in keys:
                 if getattr(settings, key) and name not in entries:
@@ -54,8 +52,16 @@ class Toolbox:
             own += [name for name in _MEMORY_TOOLS if name not in own]
         elif listed := [name for name in _MEMORY_TOOLS if name in own]:
             raise ConfigError(f"tools: {listed[0]} needs memory=.")
+        if settings.skills:
+            from reinlog.tools.skills import Skills
+
+            own.append(Skills(settings.skills, workspace))
         # The paging tool is declared from the start, because a tool that is added later would cost the cache.
         own += ["ReadResult"] if own or self.servers else []
+        if settings.escalate_to:
+            from reinlog.tools.asking_for_help import ask_for_help
+
+            own.append(ask_for_help)
         self.by_name: dict[str, AnyTool] = {}
         self.real_names: dict[str, str] = {}  # of MCP tools, by the legal alias that the model uses
         self._add([_resolve(entry, settings, workspace) for entry in own])
@@ -70,8 +76,8 @@ class Toolbox:
                 raise ConfigError(f"tools: two tools are named {tool.name!r}. Rename one with @tool(name=...).")
 
     @property
-    def specs(self) -> list[Json]:
-        return [tool.spec for tool in self.by_name.values()] + self.provider_side
+    def only_reads(self) -> bool:
+        return all(tool.only_reads for tool in self.by_name.values())
 
     async def start(self) -> bool:
         """Whether the list of tools is new. It is then fixed, because a change would cost the cache."""

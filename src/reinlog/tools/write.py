@@ -5,18 +5,25 @@ import stat
 import threading
 import unicodedata
 from contextlib import suppress
+from functools import partial
 
 from reinlog.errors import ToolError
+from reinlog.events import Json
 from reinlog.journal import DEFAULT_FOLDER
 from reinlog.policy.workspace import Workspace
 from reinlog.tools.context import AnyContext
-from reinlog.tools.definition import tool
+from reinlog.tools.definition import Assessment, Tool
 
 _MAX_EDIT_BYTES = 64 << 20
 _EDITING = threading.Lock()  # or of two sessions that edit one file, one would lose its change
 
 
-@tool(name="Write")
+class _WorkspaceTool(Tool[..., str]):
+    def assess(self, arguments: Json) -> Assessment:
+        return Assessment("once", local=True)
+
+
+@partial(_WorkspaceTool, name="Write")
 def write(context: AnyContext, file_path: str, content: str) -> str:
     """Create or replace a file.
 
@@ -28,7 +35,7 @@ def write(context: AnyContext, file_path: str, content: str) -> str:
     return f"Wrote {len(data)} bytes to {file_path}."
 
 
-@tool(name="Edit")
+@partial(_WorkspaceTool, name="Edit")
 def edit(context: AnyContext, file_path: str, old_string: str, new_string: str, replace_all: bool = False) -> str:
     """Replace exact text in a file.
 

@@ -39,10 +39,9 @@ class SharedCap:
             )
         least = min(wanted, MIN_MAX_TOKENS + int((body.thinking or {}).get("budget_tokens") or 0))
         while True:
-            # The ledger takes off what this prompt has spent, which is also in the shared total.
-            own = ledger.prompt.confirmed + ledger.prompt.unconfirmed
-            left = None if self._total is None else self._total - self._spent - self._held + own
-            reserved = ledger.reserve(Caps(left, self._per_session), price, size.bound, wanted, least, hold_back=False)
+            lefts = [room.left for room in ledger.rooms(Caps(session=self._per_session), priced=True)]
+            lefts += [] if self._total is None else [self._total - self._spent - self._held]
+            reserved = ledger.reserve(min(lefts, default=None), price, size.bound, wanted, least, hold_back=False)
             if reserved and (reserved.max_tokens == wanted or not self._held or self._total is None):
                 self._held += to_pico(reserved.reserved_usd or 0)
                 return reserved

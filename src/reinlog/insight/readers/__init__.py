@@ -36,7 +36,7 @@ def read_path(path: Path, reading: Reading) -> Iterator[Trace]:
         elif kind == "export":
             recording = export.from_file(file)
             reading.skipped["unreadable lines"] += recording.skipped
-            yield journal.trace_of(recording.session_id, recording.events)
+            yield from journal.traces_of(recording)
         elif kind == "recorder":
             yield from recorder.read_file(file, reading)
         elif file == path:

@@ -1,9 +1,11 @@
 """reinlog's own journals, the proxy's among them."""
 
+from collections.abc import Iterator
 from itertools import takewhile
 
 from reinlog import events as ev
 from reinlog.budget.money import to_pico
+from reinlog.insight.export import Recording, children_in
 from reinlog.insight.trace import EMBEDDING, Step, ToolUse, Trace
 from reinlog.loop import replies
 
@@ -13,11 +15,20 @@ _CHANGES = {
 }
 
 
-def trace_of(session_id: str, events: list[ev.JournalEvent]) -> Trace:
-    reader = _Reader(Trace(session_id, ""))
-    for event in events:
+def traces_of(recording: Recording) -> Iterator[Trace]:
+    """Each session before its children."""
+    return _traces(recording, dict(recording.children), Trace(recording.session_id, ""))
+
+
+def _traces(recording: Recording, unread: dict[str, Recording], trace: Trace) -> Iterator[Trace]:
+    reader = _Reader(trace)
+    for event in recording.events:
         reader.add(event)
-    return reader.trace
+    yield trace
+    for child_id, start in children_in(recording.events).items():
+        if child := unread.pop(child_id, None):
+            label = start.role if start.role == "critic" else f"{start.role} {start.name}"
+            yield from _traces(child, unread, Trace(child_id, "", depth=trace.depth + 1, label=label))
 
 
 class _Reader:
@@ -27,10 +38,11 @@ class _Reader:
         self._replies = self._prompts = 0
         self._calls: dict[str, tuple[ToolUse, ev.Json]] = {}
         self._change, self._compacted = "", False
+        self._on_trial: list[Step] = []  # this prompt's steps on a cascade's cheaper models
         self._holds: list[Step] = []
         self._polls: dict[tuple[str, int], list[ToolUse]] = {}
 
-    def add(self, event: ev.JournalEvent) -> None:
+    def add(self, event: ev.JournalEvent) -> None:  # noqa: C901 - one flat case for each kind of event
         trace = self.trace
         match event:
             case ev.ModelReplied():
@@ -49,7 +61,8 @@ class _Reader:
                 self._charged(event)
             case ev.UserMessage():
                 self._prompts += 1
-                trace.title = trace.title or event.text[:200]
+                self._on_trial = self._on_trial if event.mid_run else []
+                trace.title = trace.title or (event.text.partition("\n")[0] if trace.depth else event.text)[:200]
             case ev.Notice(kind="repair" | "misfire") if trace.steps:
                 trace.steps[-1].rejected = not trace.steps[-1].error
             case ev.GenerationStarted():
@@ -61,6 +74,11 @@ class _Reader:
                 self._definition = event.definition or self._definition
             case ev.SessionStarted():
                 trace.agent = event.agent or ""
+            case ev.RunStarted() | ev.RunEnded():
+                trace.state = getattr(event, "subtype", "unfinished")
+            case ev.Routed(kind="up"):
+                for step in self._on_trial:
+                    step.saved, step.is_abandoned = 0, True
             case ev.Forked():
                 trace.steps.clear()  # they were paid for in the original
 
@@ -103,6 +121,9 @@ class _Reader:
         self._replies += 1
         step = self._step(reply, self._replies)
         step.ttft_ms, step.stop_reason = reply.ttft_ms, reply.stop_reason
+        if reply.saved_usd:
+            step.saved = to_pico(reply.saved_usd)
+            self._on_trial.append(step)
         if reply.purpose != "turn":
             step.thread = reply.purpose.replace("_", "-")  # neither can use the cache
             return

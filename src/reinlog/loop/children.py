@@ -1,0 +1,84 @@
+"""A run's child sessions, and the tools whose work is done by them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from hashlib import sha256
+from typing import Any
+
+from reinlog import events as ev
+from reinlog.budget.account import Account
+from reinlog.budget.ledger import MIN_MAX_TOKENS, WRAP_UP_EXTRA_TOKENS
+from reinlog.loop.routing import Router
+from reinlog.loop.session import Session
+from reinlog.loop.setup import Setup
+from reinlog.loop.state import State
+from reinlog.tools.attachments import Prepared
+from reinlog.tools.definition import Assessment, Tool
+from reinlog.tools.outcome import Outcome
+
+# A result; or the way in which the run ends for now, with the call left open for a resume.
+Job = Callable[["Children", str], Awaitable[Outcome | ev.RunEnded]]
+
+
+@dataclass
+class Assignment:
+    role: ev.Role
+    name: str
+    setup: Setup
+    message: list[Prepared]
+    brief: str = ""  # from the runtime, after the message
+    done: Sequence[ev.DoneCall] = ()  # by earlier attempts, beside those that the parent knows as such
+
+
+RunChild = Callable[["Children", ev.ChildStarted, Assignment], Awaitable[ev.ChildEnded]]
+
+
+class Delegating(Tool[..., Job], ABC):
+    """Its function returns the job. A call has no effects of its own: the children's journals hold those."""
+
+    def assess(self, arguments: ev.Json) -> Assessment:
+        return Assessment("none")
+
+    def effect_of(self, input: ev.Json) -> ev.Effect:
+        return "none" if self.only_reads else "once"  # which keeps it in order among other calls
+
+    @abstractmethod
+    def vet(self, arguments: ev.Json, call_id: str, state: State, setup: Setup) -> None:
+        """Raises Invalid for a call that does not fit the run as it stands."""
+
+
+@dataclass
+class Children:
+    session: Session
+    setup: Setup
+    account: Account
+    router: Router
+    deps: Any
+    run_child: RunChild
+
+    async def run(self, key: str, assignment: Assignment, call_id: str = "") -> ev.ChildEnded:
+        """The same key names the same child after a crash, which then goes on, or is known to have finished."""
+        session, state = self.session, self.session.state
+        child_id = sha256(f"{state.start.nonce}:{call_id}:{key}".encode()).hexdigest()[:16]
+        if (known := state.children.get(child_id)) and known.is_finished:
+            return known.report
+        price, context = self.router.model.tariff.now(), state.ledger.last_context + WRAP_UP_EXTRA_TOKENS
+        # After a critic, the parent already has its answer.
+        self.account.kept = price.worst_case(context, MIN_MAX_TOKENS) if price and call_id else 0
+        session.record(start := ev.ChildStarted(child_id, assignment.role, assignment.name, call_id))
+        await session.commit()
+        return await self.run_child(self, start, assignment)
+
+
+def can_go_on(report: ev.ChildEnded) -> bool:
+    """Whether the child stopped for no reason of its task, so that a resume is the cure."""
+    ending = report.ending
+    return (
+        not ending or ending.outage or ending.subtype in ("requires_action", "error_max_budget_usd", "error_max_turns")
+    )
+
+
+def pause_like(report: ev.ChildEnded, findings: str | None = None) -> ev.RunEnded:
+    ending = report.ending or ev.RunEnded("error_during_execution", errors=("A child session was interrupted.",))
+    return ev.RunEnded(ending.subtype, findings, ending.errors, outage=ending.outage)
