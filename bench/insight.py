@@ -19,6 +19,8 @@ import aiohttp
 
 from reinlog import Agent, tool
 from reinlog.insight.analysis import analyze
+from reinlog.insight.export import Recording
+from reinlog.insight.readers.journal import traces_of
 from reinlog.insight.trace import Reading
 from reinlog.testing import ScriptedModel, call
 

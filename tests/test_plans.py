@@ -3,6 +3,7 @@ import json
 import random
 import signal
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -183,11 +184,10 @@ async def test_calls_of_steps_wait_for_a_person_while_the_rest_go_on(make_agent,
 async def test_a_decision_that_comes_while_other_steps_run_is_taken_up_in_the_same_run(make_agent, pay, paid):
     @tool(read_only=True)
     async def operator() -> None:
-        while not paid:
-            try:
+        while True:
+            with suppress(SessionError):
                 return await agent.approve("s")
-            except SessionError:
-                await asyncio.sleep(0.005)
+            await asyncio.sleep(0.005)
 
     team = Team(
         [plan(step("a", tools=["pay"]), step("b", tools=["operator"])), "Done."],
@@ -401,7 +401,9 @@ async def test_after_kill_9_finished_steps_are_neither_run_nor_paid_for_again(se
                 )
         if process.returncode == 0:
             break
-        assert process.returncode == -signal.SIGKILL, output
+        assert process.returncode in (-signal.SIGKILL, 3), output
+        for waiting in json.loads(output)["pending"] if output else ():  # the kill came during another step's payment
+            await operator.approve("s", waiting["call_id"])
         arguments = ("--resume", "s")
 
     result = json.loads(output)
