@@ -16,7 +16,7 @@ from pathlib import Path
 from statistics import mean
 
 from reinlog import Memory
-from reinlog.memory.search.words import plain
+from reinlog.text import plain
 
 HERE = Path(__file__).resolve().parent
 DATA = HERE.parent.parent / "shared/data/recall"

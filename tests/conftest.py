@@ -105,3 +105,17 @@ async def local_embedder():
     except ConfigError as error:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
     return DEFAULT_EMBEDDER
+
+
+@pytest.fixture
+async def stopped_server(provider):
+    from served import Server
+
+    server = Server(provider)
+    yield server
+    await server.close()
+
+
+@pytest.fixture
+async def server(stopped_server):
+    return await stopped_server.start()

@@ -137,4 +137,4 @@ def offline(agent, **changes):
 
 async def difference(agent, session_id="s", **changes):
     """What a replay finds, as text."""
-    return str(await replay(await recording(session_id), offline(agent, **changes)) or "")
+    return str(await replay(await recording(session_id), offline(agent, **changes).setup) or "")

@@ -100,7 +100,7 @@ async def test_any_session_replays_with_no_difference_and_no_effect(seed, make_a
     agent.max_turns -= 2
     recorded, counts = await recording(), (len(ran), len(provider.requests))
     agent.max_turns = [event.max_turns for event in recorded.events if event.type == "run_started"][-1]
-    assert str(await replay(recorded, offline(agent))) == "None"
+    assert str(await replay(recorded, offline(agent).setup)) == "None"
     assert ((len(ran), len(provider.requests)), Path("unused").exists()) == (counts, False)
 
 
@@ -155,15 +155,15 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 async def test_a_change_shows_as_a_diff_at_its_first_step(change, original):
     settings, step, line = CHANGES[change]
-    difference = await replay(await recording(), offline(original, **settings))
+    difference = await replay(await recording(), offline(original, **settings).setup)
     assert (difference.step, line in str(difference)) == (step, True), str(difference)
 
 
 async def test_the_prompt_can_be_ignored_and_tools_run_for_real(original):
     changed = offline(original, system="New.", tools=[tool(other_lookup, name="lookup", read_only=True)])
-    assert await replay(await recording(), changed, ignore_prompt=True) is None
-    assert await replay(await recording(), offline(original), run_tools=True) is None
-    difference = await replay(await recording(), changed, ignore_prompt=True, run_tools=True)
+    assert await replay(await recording(), changed.setup, ignore_prompt=True) is None
+    assert await replay(await recording(), offline(original).setup, run_tools=True) is None
+    difference = await replay(await recording(), changed.setup, ignore_prompt=True, run_tools=True)
     assert (difference.step, "-value of b\n+changed" in str(difference)) == (2, True)
 
 
@@ -194,7 +194,10 @@ async def test_mcp_servers_are_not_started(make_agent):
 
     agent = make_agent(use("mcp__own__chart"), "done", mcp_servers=OWN)
     await agent.run("go", session_id="s")
-    assert await replay(await recording(), offline(agent, mcp_servers={"own": {"command": "no-such-program"}})) is None
+    assert (
+        await replay(await recording(), offline(agent, mcp_servers={"own": {"command": "no-such-program"}}).setup)
+        is None
+    )
 
 
 def test_fork_goes_on_from_a_step_and_leaves_the_original(cli, provider):
@@ -227,5 +230,5 @@ async def test_a_masking_hook_that_is_gone_or_changed_is_a_difference(make_agent
 
     agent = make_agent(use("lookup", key="a"), "done", tools=[lookup], hooks=masking("***"))
     await agent.run("go", session_id="s")
-    assert "+no hook checks its output" in str(await replay(await recording(), offline(agent, hooks={})))
-    assert "+###" in str(await replay(await recording(), offline(agent, hooks=masking("###")), run_tools=True))
+    assert "+no hook checks its output" in str(await replay(await recording(), offline(agent, hooks={}).setup))
+    assert "+###" in str(await replay(await recording(), offline(agent, hooks=masking("###")).setup, run_tools=True))

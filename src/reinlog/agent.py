@@ -16,9 +16,13 @@ from reinlog.events import JournalEvent, LiveEvent, UserMessage
 from reinlog.journal import open_store
 from reinlog.loop import inbox
 from reinlog.loop.fork import fork_session
+from reinlog.loop.intake import Blocked
 from reinlog.loop.ownership import run_session
+from reinlog.loop.results import build_result
 from reinlog.loop.session import Listener
 from reinlog.loop.setup import unbounded
+from reinlog.loop.state import State
+from reinlog.loop.verdict import failure
 from reinlog.memory import erasure
 from reinlog.planning import assemble
 from reinlog.result import Result
@@ -99,7 +103,7 @@ class Agent(Settings):
 
     async def send(self, session_id: str, message: str) -> None:
         """Give the session's run a message between two steps. If there is no run, the next one gets it."""
-        _check_prompt(message)
+        check_prompt(message)
         await self._store.post(session_id, UserMessage(self.setup.redact(message), mid_run=True))
 
     async def history(self, session_id: str) -> list[JournalEvent]:
@@ -158,9 +162,13 @@ class Agent(Settings):
         message = await self._read_message(prompt, attachments) if prompt is not None or attachments else None
         await self.prepare()
         session_id = session_id or new_session_id()
-        return await run_session(
-            setup, self._store, session_id, message, user=user, deps=deps, listener=listener, asked_ns=asked_ns
-        )
+        try:
+            state, ending = await run_session(
+                setup, self._store, session_id, message, user=user, deps=deps, listener=listener, asked_ns=asked_ns
+            )
+        except Blocked as blocked:
+            return build_result(session_id, State(), failure(str(blocked)), None)
+        return build_result(session_id, state, ending, setup.output)
 
     async def _read_message(self, prompt: str | None, attachments: Sequence[Attachable]) -> list[Prepared]:
         if isinstance(attachments, (str, bytes, os.PathLike)):
@@ -173,7 +181,7 @@ class Agent(Settings):
         if not (model := self.setup.models.cascade[0]).sees_media and not all(isinstance(p, str) for p in parts):
             raise ConfigError(f"{model.id} reads only text, so it cannot take an image or a PDF.")
         if prompt or not parts:
-            parts.append(_check_prompt(prompt))
+            parts.append(check_prompt(prompt))
         return parts
 
 
@@ -181,7 +189,7 @@ def new_session_id() -> str:
     return os.urandom(8).hex()
 
 
-def _check_prompt(prompt: object) -> str:
+def check_prompt(prompt: object) -> str:
     if not isinstance(prompt, str) or not prompt or prompt.isspace():
         raise ConfigError("The prompt is empty." if isinstance(prompt, str) else "The prompt must be a string.")
     if len(prompt) > MAX_PROMPT_CHARACTERS:

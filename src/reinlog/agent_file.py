@@ -4,6 +4,8 @@ import inspect
 import os
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import fields
 from hashlib import sha256
 from importlib.util import module_from_spec, spec_from_file_location
@@ -52,34 +54,43 @@ def load_agent(path: str | os.PathLike[str], **overrides: Any) -> Agent:
 
 
 def _load(path: Path, overrides: Json, above: tuple[Path, ...]) -> Agent:
-    try:
-        settings = _read(path)
-        if isinstance(settings.get("planning"), dict) and isinstance(overrides.get("planning"), dict):
-            overrides = overrides | {"planning": settings["planning"] | overrides["planning"]}
-        for key in overrides:
-            settings.pop(key, None)
-        files = _Files(*above, path.resolve())
-        files.resolve(settings)
-        if "memory" in settings:
-            settings["memory"] = _memory(settings["memory"], {"store": (settings | overrides).get("store")}, {})
-        settings.setdefault("name", path.stem)
-        agent = Agent(**settings | overrides)
-        agent.protect(path, *files.used)
+    with naming(path):
+        settings, files = read_settings(path, overrides, above)
+        agent = Agent(**settings)
+        agent.protect(*files)
         return agent
+
+
+@contextmanager
+def naming(path: str | os.PathLike[str]) -> Iterator[None]:
+    try:
+        yield
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from error.__cause__
 
 
+def read_settings(path: Path, overrides: Json, above: tuple[Path, ...] = ()) -> tuple[Json, list[str]]:
+    """The keyword arguments of `Agent`, and the files that they came from."""
+    settings = _read(path)
+    if isinstance(settings.get("planning"), dict) and isinstance(overrides.get("planning"), dict):
+        overrides = overrides | {"planning": settings["planning"] | overrides["planning"]}
+    for key in overrides:
+        settings.pop(key, None)
+    files = _Files(*above, path.resolve())
+    files.resolve(settings)
+    if "memory" in settings:
+        settings["memory"] = _memory(settings["memory"], {"store": (settings | overrides).get("store")}, {})
+    return {"name": path.stem} | settings | overrides, [str(path), *files.used]
+
+
 def load_memory(path: str | os.PathLike[str], **overrides: Any) -> Memory:
     """The memory of the agent that a TOML file describes, without the rest of it."""
-    try:
+    with naming(path):
         settings = {key: value for key, value in _read(Path(path)).items() if key in ("memory", "store")}
         if "memory" not in settings:
             raise ConfigError("it has no [memory] table.")
         _Files(Path(path).resolve()).resolve(settings)
         return _memory(settings["memory"], {"store": settings.get("store")}, overrides)
-    except ConfigError as error:
-        raise ConfigError(f"{path}: {error}") from None
 
 
 def _memory(table: object, defaults: Json, overrides: Json) -> Memory:
@@ -104,6 +115,7 @@ def _read(path: Path) -> Json:
     settings = read_table(path)
     if "mcpServers" in settings:  # as other programs spell it
         settings["mcp_servers"] = settings.pop("mcpServers")
+    settings.pop("schedules", None)  # for the server
     for key in settings:
         if key not in KEYS:
             raise ConfigError(f"unknown key {key!r}.{did_you_mean(key, KEYS) or ' The keys are: ' + ', '.join(KEYS)}")

@@ -157,6 +157,7 @@ class PlanStep(Value, frozen=True):
 class Event(Struct, kw_only=True, omit_defaults=True, tag_field="type", gc=False):
     seq: int = 0  # position in the session, from 1
     at: int = 0  # Unix time in milliseconds
+    ref: str = ""  # for what came from outside, the sender's own id
 
     @property
     def type(self) -> str:
@@ -293,6 +294,7 @@ class ToolStarted(Event, tag="tool_started"):
     call_id: str
     effect: Effect = "none"
     local: bool = False  # its effects are on the workspace alone
+    external: bool = False  # it is handed out, and its result comes by mail
 
 
 class ToolFinished(Event, tag="tool_finished"):
@@ -318,6 +320,7 @@ class ApprovalRequested(Event, tag="approval_requested"):
     call_id: str
     reason: str
     unknown_call: str = ""  # the earlier call whose unknown outcome the decision also resolves
+    external: bool = False
 
 
 class ApprovalDecided(Event, tag="approval_decided"):
@@ -400,7 +403,21 @@ class ChildEnded(Event, tag="child_ended"):
     halted: str | None = None
 
 
-Mail = UserMessage | ApprovalDecided | CancelRequested
+class ToolAnswered(Event, tag="tool_answered"):
+    """The result of a call that was handed out. The journal gets it as `tool_finished`."""
+
+    call_id: str
+    content: str
+    status: CallStatus = "ok"
+    media: tuple[Media, ...] = ()
+
+
+class RestartRequested(Event, tag="restart_requested"):
+    """Go on in a new run, with the settings as they are now. A run that is under way stops after its step."""
+
+
+Input = UserMessage | ApprovalDecided | CancelRequested
+Mail = Input | ToolAnswered | RestartRequested
 JournalEvent = (
     SessionStarted
     | Forked
@@ -425,7 +442,7 @@ JournalEvent = (
     | Inherited
     | ChildStarted
     | ChildEnded
-    | Mail
+    | Input
 )
 
 
@@ -456,3 +473,4 @@ LiveEvent = JournalEvent | TextDelta | TextRetracted | FromChild
 
 encode = msgspec.json.Encoder(decimal_format="number").encode
 decode_event = msgspec.json.Decoder(JournalEvent).decode
+decode_mail = msgspec.json.Decoder(Mail).decode

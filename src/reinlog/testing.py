@@ -73,6 +73,6 @@ def assert_replays(
     """
     __tracebackhide__ = True
     if difference := run_blocking(
-        replay(from_file(path), agent, run_tools=run_tools, ignore_prompt=ignore_prompt, deps=deps)
+        replay(from_file(path), agent.setup, run_tools=run_tools, ignore_prompt=ignore_prompt, deps=deps)
     ):
         raise AssertionError(str(difference))

@@ -8,6 +8,7 @@ from difflib import get_close_matches
 from urllib.parse import unquote
 
 CREDENTIAL_NAME = re.compile(r"auth|key|token|secret|cookie|passw|signature|credential", re.I)
+_MARK = re.compile("[\u0300-\u036f]")
 # A shorter "secret" is a placeholder such as "none", and replacing it would mangle ordinary words.
 _SHORTEST_SECRET = 8
 
@@ -20,6 +21,12 @@ def well_formed(text: str) -> str:
 def composed(text: str) -> str:
     """Vietnamese is typed and saved both composed and decomposed. Text that is compared must be one of them."""
     return text if text.isascii() else unicodedata.normalize("NFC", well_formed(text))
+
+
+def plain(text: str) -> str:
+    """Without diacritics. A stroked d is a letter of its own to Unicode, and is often typed as an eth."""
+    bare = text if text.isascii() else _MARK.sub("", unicodedata.normalize("NFD", text))
+    return bare.replace("đ", "d").replace("ð", "d")
 
 
 def head_and_tail(text: str, limit: int, note: str = "") -> str:

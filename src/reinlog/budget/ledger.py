@@ -10,7 +10,16 @@ from msgspec.structs import astuple
 
 from reinlog.budget.money import to_dollars, to_pico
 from reinlog.budget.prices import Price, Rates
-from reinlog.events import Bill, ChildEnded, EmbeddingCharged, ModelFailed, ModelReplied, ModelRequested, Usage
+from reinlog.events import (
+    Bill,
+    ChildEnded,
+    EmbeddingCharged,
+    JournalEvent,
+    ModelFailed,
+    ModelReplied,
+    ModelRequested,
+    Usage,
+)
 
 MIN_MAX_TOKENS = 1_024
 UNPRICED_TOKEN_LIMIT = 5_000_000
@@ -81,6 +90,16 @@ class Ledger:
 
     def start_prompt(self) -> None:
         self.prompt = Spend()
+
+    def apply(self, event: JournalEvent) -> None:
+        if isinstance(event, ModelRequested):
+            self.open = event
+        elif isinstance(event, (ModelReplied, ModelFailed)):
+            self.settle(event)
+        elif isinstance(event, EmbeddingCharged):
+            self.charge(event)
+        elif isinstance(event, ChildEnded):
+            self.take_report(event)
 
     def settle(self, outcome: ModelReplied | ModelFailed) -> None:
         request, self.open = self.open, None

@@ -74,12 +74,21 @@ async def build_agent(file: Path | None, flags: AgentFlags, resume: str | None) 
         await store.close()
 
 
+def last_origin(events: list[JournalEvent]) -> Json | None:
+    return next((event.origin for event in reversed(events) if isinstance(event, RunStarted)), None)
+
+
 def rebuild_agent(file: Path | None, settings: Json, events: list[JournalEvent]) -> Agent:
     """With the agent file and flags of the session's last run, where no others are given."""
-    origin = next((event.origin for event in reversed(events) if isinstance(event, RunStarted)), None)
+    origin = last_origin(events)
     if events and origin is None and file is None and "model" not in settings:
         raise ConfigError("This session was not run from the command line. Name its agent file.")
-    if origin:
+    if origin and "served" in origin:
+        if file is None:
+            raise ConfigError(
+                "This session is a server's. Send it a message through that server, or name an agent file."
+            )
+    elif origin:
         file = file or (origin["file"] and Path(origin["file"]))
         settings = origin["flags"] | settings
         if origin["hidden_url"] and "base_url" not in settings and "api_key" not in settings:

@@ -2,20 +2,23 @@
 
 import asyncio
 import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-from reinlog.agent import new_session_id
+from reinlog.agent import Agent, new_session_id
 from reinlog.checks import check_id
-from reinlog.cli.agents import AgentFlags, build_agent, rebuild_agent
+from reinlog.cli.agents import AgentFlags, build_agent, last_origin, rebuild_agent
 from reinlog.cli.run import run
 from reinlog.cli.sessions import StoreFlag, with_store
 from reinlog.cli.sources import is_path
 from reinlog.cli.terminal import Exit, command_line, say
 from reinlog.errors import ConfigError
 from reinlog.loop.fork import fork_session
+from reinlog.loop.setup import Setup
 
 
 def replay(
@@ -46,11 +49,17 @@ def replay(
     else:
         recording = with_store(flags.store, lambda opened: export.from_store(opened, source))
     settings = flags.as_settings() | ({} if run_tools else {"api_key": None, "headers": None})
-    agent = rebuild_agent(agent_file, settings, [] if is_file else recording.events)
+    origin = last_origin(recording.events) or {}
 
     async def work() -> object:
-        async with agent:
-            return await play(recording, agent, run_tools=run_tools, ignore_prompt=ignore_prompt)
+        if "served" in origin and agent_file is None:
+            from reinlog.server.replaying import served_setup
+
+            made = served_setup(source, origin["served"], settings)
+        else:
+            made = _setup_of(rebuild_agent(agent_file, settings, [] if is_file else recording.events))
+        async with made as setup:
+            return await play(recording, setup, run_tools=run_tools, ignore_prompt=ignore_prompt)
 
     if (difference := asyncio.run(work())) is None:
         sessions = (recording, *recording.children.values())
@@ -60,6 +69,12 @@ def replay(
     for line in str(difference).splitlines():
         say(line, {"-": "red", "+": "cyan"}.get(line[:1], ""))
     return Exit.FAILED
+
+
+@asynccontextmanager
+async def _setup_of(agent: Agent) -> AsyncIterator[Setup]:
+    async with agent:
+        yield agent.setup
 
 
 def fork(

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter
 
-from reinlog.agent_file import read_table
+from reinlog.agent_file import naming, read_table
 from reinlog.budget.given import read_prices
 from reinlog.budget.prices import OwnPrice
 from reinlog.cli.sessions import with_store
@@ -20,11 +20,9 @@ PricesFlag = Annotated[Path | None, Parameter(help="A TOML file with a [prices] 
 
 
 def price_table(path: Path) -> Any:
-    try:
+    with naming(path):
         if "prices" not in (table := read_table(path)):
             raise ConfigError("it has no [prices] table.")
-    except ConfigError as error:
-        raise ConfigError(f"{path}: {error}") from None
     return table["prices"]
 
 

@@ -53,6 +53,8 @@ class Comparing(Session):
         tape = self._tape
         if isinstance(event, ev.ToolStarted):
             self._check_input(event.call_id)
+            if event.external and not tape.find(ev.ToolStarted, lambda one: one.call_id == event.call_id):
+                raise RunWasCut if tape.is_cut_here() else self.differ(tape.next_of_note(), "the call is handed out")
         if isinstance(event, ev.EmbeddingCharged):  # by a tool that runs for real
             return None
         if isinstance(event, INCIDENTAL):

@@ -9,7 +9,6 @@ from dataclasses import fields
 from typing import Any, NamedTuple, cast
 
 from reinlog import events as ev
-from reinlog.agent import Agent
 from reinlog.budget.account import Account
 from reinlog.budget.ledger import Caps
 from reinlog.budget.money import to_pico
@@ -42,16 +41,16 @@ _FROM_OUTSIDE = (
 
 
 async def replay(
-    recording: Recording, agent: Agent, *, run_tools: bool = False, ignore_prompt: bool = False, deps: Any = None
+    recording: Recording, setup: Setup, *, run_tools: bool = False, ignore_prompt: bool = False, deps: Any = None
 ) -> Difference | None:
     """The first difference, if there is one. Unless `run_tools` is set, only hooks and validators are run."""
     if recording.skipped:
         raise ConfigError(f"The recording is incomplete: {recording.skipped} of its lines are missing or damaged.")
-    agent.setup.read_limits()
+    setup.read_limits()
     if run_tools:
-        await agent.setup.start_tools()
+        await setup.start_tools()
     try:
-        await _Replay(recording, agent.setup, _Options(run_tools, ignore_prompt, deps, dict(recording.children))).play()
+        await _Replay(recording, setup, _Options(run_tools, ignore_prompt, deps, dict(recording.children))).play()
     except Difference as difference:
         return difference
     return None
@@ -181,6 +180,10 @@ class _Replay:
             return event.reason == "history" or (self._options.ignore_prompt and event.definition is not None)
         if isinstance(event, (ev.ChildStarted, ev.ChildEnded, ev.StepChanged)):  # after a crash, or cut off by a halt
             return bool(self._session.state.prompt.halted) or (isinstance(event, ev.ChildEnded) and not event.ending)
+        if handed_out := [call.call.id for call in self._session.state.handed_out()]:
+            is_answer = isinstance(event, ev.ToolFinished) and event.call_id in handed_out
+            if is_answer or (isinstance(event, ev.Notice) and event.kind == "hook"):
+                return True
         return isinstance(event, _FROM_OUTSIDE)
 
     def _is_followed_from_outside(self) -> bool:
@@ -203,7 +206,7 @@ class _Replay:
             is_overtaken = (
                 isinstance(step, ev.RunEnded)
                 and step.subtype in ENDINGS_THAT_MAIL_PUTS_OFF
-                and isinstance(tape.next_of_note(), ev.Mail)
+                and isinstance(tape.next_of_note(), ev.Input)
             )
             if step and not is_overtaken:
                 session.record(step)

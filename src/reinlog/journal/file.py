@@ -5,9 +5,10 @@ import os
 import sqlite3
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from reinlog.errors import SessionError, StoreError
 from reinlog.journal.database import Database, describe_failure
@@ -58,6 +59,14 @@ class SqliteFile:
                     raise describe_failure(self.file, error) from error
                 self._close = weakref.finalize(self, _close_all, *self._opened)
             return self._opened
+
+    async def rows(self, query: str, values: Sequence[Any], *, may_be_slow: bool = False) -> list[Any]:
+        database, _ = await self._open()
+        return await database.read(lambda db: db.execute(query, values).fetchall(), bulk=may_be_slow)
+
+    async def change(self, statement: str, values: Sequence[Any]) -> int:
+        database, _ = await self._open()
+        return await database.write(lambda db: db.execute(statement, values).rowcount)
 
     async def open(self) -> None:
         await self._open(create=True)

@@ -16,7 +16,8 @@ MIGRATIONS = [
             created_at INTEGER NOT NULL, updated_at INTEGER NOT NULL,
             status TEXT NOT NULL DEFAULT 'running', title TEXT NOT NULL DEFAULT '',
             turns INTEGER NOT NULL DEFAULT 0, cost_usd TEXT,
-            epoch INTEGER NOT NULL DEFAULT 0, owner TEXT, expires_at INTEGER, parent INTEGER)""",
+            epoch INTEGER NOT NULL DEFAULT 0, owner TEXT, expires_at INTEGER, parent INTEGER,
+            words TEXT NOT NULL DEFAULT '')""",
         "CREATE INDEX sessions_by_parent ON sessions (parent) WHERE parent IS NOT NULL",
         "CREATE INDEX sessions_by_expiry ON sessions (expires_at) WHERE expires_at IS NOT NULL",
         "CREATE TABLE events (id INTEGER PRIMARY KEY, body TEXT NOT NULL)",
@@ -33,6 +34,15 @@ MIGRATIONS = [
             web_searches INTEGER, PRIMARY KEY (day, agent, model, tools, band)) WITHOUT ROWID""",
         # Calls in flight under a daily cap. After a crash, one stays counted for its day.
         "CREATE TABLE holds (session INTEGER PRIMARY KEY, day TEXT, agent TEXT, amount INTEGER, owner TEXT)",
+        """CREATE TABLE resources (
+            position INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL UNIQUE, kind TEXT NOT NULL,
+            created_at INTEGER NOT NULL, parent TEXT NOT NULL, tag TEXT NOT NULL, state TEXT NOT NULL,
+            number INTEGER NOT NULL, session TEXT, revision INTEGER NOT NULL, body TEXT NOT NULL)""",
+        "CREATE INDEX resources_by_kind ON resources (kind)",
+        "CREATE INDEX resources_by_parent ON resources (kind, parent)",
+        "CREATE INDEX resources_by_tag ON resources (kind, tag)",
+        "CREATE INDEX resources_by_state ON resources (kind, state)",
+        "CREATE INDEX resources_by_session ON resources (session) WHERE session IS NOT NULL",
         # Where a session's memories are, perhaps in another file. A link outlives its session until they are erased.
         """CREATE TABLE memory_links (
             origin TEXT, store TEXT, session INTEGER, PRIMARY KEY (origin, store)) WITHOUT ROWID""",

@@ -9,36 +9,63 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import msgspec
 
 from reinlog.errors import SessionBusyError, SessionError, StaleOwnerError, StoreError
-from reinlog.events import JournalEvent, Mail, decode_event, encode
+from reinlog.events import JournalEvent, Mail, decode_event, decode_mail, encode
 from reinlog.journal import daily
-from reinlog.journal.database import Database
 from reinlog.journal.file import SqliteFile
 from reinlog.journal.presence import Presence
+from reinlog.journal.resources import Resources
 from reinlog.journal.schema import ADD_SPEND, SEQ_BITS
-from reinlog.journal.store import DailyUse, Erasure, Lease, SessionInfo, SpendKey, Spent, Tally
+from reinlog.journal.store import DailyUse, Erasure, Lease, SessionInfo, SpendKey, Spent, Tally, searchable
 
 _MAIL_POLL_SECONDS = 0.1
 _CLAIM_POLL_SECONDS = 0.02
 _EVENTS_PER_READ = 500
 _DELETIONS_PER_COMMIT = 200
+_DROP_MAIL = "DELETE FROM inbox WHERE session = ? AND id <= ?"
 _INFO = """SELECT id, user, agent, created_at, updated_at, status, title, turns, cost_usd, owner,
     (SELECT id FROM sessions AS above WHERE above.key = sessions.parent) FROM sessions"""
+
+
+def _insert_session(
+    db: sqlite3.Connection, session_id: str, user: str | None, agent: str | None, parent: int | None, status: str
+) -> bool:
+    columns, now = "id, user, agent, parent, status, created_at, updated_at", int(time.time() * 1000)
+    values = session_id, user, agent, parent, status, now, now
+    return bool(db.execute(f"INSERT OR IGNORE INTO sessions ({columns}) VALUES (?, ?, ?, ?, ?, ?, ?)", values).rowcount)
+
+
+def _insert_blob(db: sqlite3.Connection, key: int, data: bytes) -> str:
+    digest = hashlib.sha256(data).hexdigest()
+    db.execute("INSERT OR IGNORE INTO blobs VALUES (?, ?)", (digest, data))
+    db.execute("INSERT OR IGNORE INTO blob_uses VALUES (?, ?)", (key, digest))
+    return digest
 
 
 class SqliteStore(SqliteFile):
     def __init__(self, file: Path) -> None:
         super().__init__(file)
+        self.resources = Resources(self)
         self._leases: dict[str, tuple[Lease, asyncio.AbstractEventLoop]] = {}
         self._queues: dict[str, list[object]] = {}
         self._watchers: dict[asyncio.AbstractEventLoop, asyncio.Task[None]] = {}
 
     def _is_in_use(self) -> bool:
         return bool(self._leases or self._queues)
+
+    async def create(
+        self, session_id: str, *, user: str | None, agent: str | None, mail: Sequence[Mail], blobs: Sequence[bytes]
+    ) -> None:
+        def insert(db: sqlite3.Connection) -> None:
+            if _insert_session(db, session_id, user, agent, None, "new"):
+                self._post(db, session_id, mail, blobs)
+
+        database, _ = await self._open(create=True)
+        await database.write(insert, bulk=bool(blobs), flush=bool(mail))
 
     async def claim(
         self,
@@ -59,11 +86,7 @@ class SqliteStore(SqliteFile):
             for which in ("id = ?2 AND expires_at < ?1", "expires_at < ?1 AND ?2 NOTNULL LIMIT 5"):
                 self._delete_idle(db, presence, f"status != 'requires_action' AND {which}", now, session_id)
             if create:
-                db.execute(
-                    "INSERT OR IGNORE INTO sessions (id, user, agent, created_at, updated_at, parent)"
-                    " VALUES (?, ?, ?, ?, ?, ?)",
-                    (session_id, user, agent, now, now, parent and parent.key),
-                )
+                _insert_session(db, session_id, user, agent, parent.key if parent else None, "running")
             key, epoch, owner, belongs_to, under = self._row(
                 db, session_id, "SELECT key, epoch, owner, user, parent FROM sessions"
             )
@@ -95,7 +118,7 @@ class SqliteStore(SqliteFile):
             if not queue:
                 self._queues.pop(session_id, None)
         if loop not in self._watchers:
-            self._watchers[loop] = loop.create_task(self._watch_inbox(database))
+            self._watchers[loop] = loop.create_task(self._watch_inbox())
         return lease
 
     def _only_with_parent(self, db: sqlite3.Connection, session_id: str, what: str) -> SessionError:
@@ -120,17 +143,12 @@ class SqliteStore(SqliteFile):
             if not any(other is loop for _, other in list(self._leases.values())):
                 self._watchers.pop(loop).cancel()
 
-    async def _watch_inbox(self, database: Database) -> None:
+    async def _watch_inbox(self) -> None:
         """Notice mail from other processes, with one query for all the sessions that run here."""
         while True:
             await asyncio.sleep(_MAIL_POLL_SECONDS)
             with suppress(StoreError):  # the runs themselves report a failing store
-                rows = await database.read(
-                    lambda db: db.execute(
-                        "SELECT id FROM sessions WHERE key IN (SELECT session FROM inbox) AND owner IS NOT NULL"
-                    ).fetchall()
-                )
-                for (session_id,) in rows:
+                for session_id in await self.with_mail():
                     self._announce_mail(session_id)
 
     def _announce_mail(self, session_id: str) -> None:
@@ -149,9 +167,9 @@ class SqliteStore(SqliteFile):
         def insert(db: sqlite3.Connection) -> None:
             totals = (events[-1].at, status, title, turns, None if cost is None else str(cost), expires_at)
             fence = db.execute(
-                "UPDATE sessions SET updated_at = ?, status = ?, title = ?, turns = ?, cost_usd = ?, expires_at = ?"
-                " WHERE key = ? AND epoch = ?",
-                (*totals, lease.key, lease.epoch),
+                "UPDATE sessions SET updated_at = ?, status = ?, title = ?, turns = ?, cost_usd = ?, expires_at = ?,"
+                " words = ? WHERE key = ? AND epoch = ?",
+                (*totals, searchable(title), lease.key, lease.epoch),
             )
             if not fence.rowcount:
                 raise StaleOwnerError(f"Another run has taken over session {lease.session_id!r}.")
@@ -162,19 +180,19 @@ class SqliteStore(SqliteFile):
             if ends_hold:
                 db.execute("DELETE FROM holds WHERE session = ?", (lease.key,))
             if mail_upto:
-                db.execute("DELETE FROM inbox WHERE session = ? AND id <= ?", (lease.key, mail_upto))
+                db.execute(_DROP_MAIL, (lease.key, mail_upto))
 
         database, _ = await self._open()
         await database.write(insert, flush=flush)
 
-    async def events(self, session_id: str, *, after: int = 0) -> list[JournalEvent]:
+    async def events(self, session_id: str, *, after: int = 0, limit: int = 1 << 60) -> list[JournalEvent]:
         events: list[JournalEvent] = []
 
         def page(db: sqlite3.Connection) -> list[tuple[bytes]]:
             start = self._key(db, session_id) << SEQ_BITS
             return db.execute(
                 "SELECT CAST(body AS BLOB) FROM events WHERE id > ? AND id < ? ORDER BY id LIMIT ?",
-                (start + after + len(events), start + (1 << SEQ_BITS), _EVENTS_PER_READ),
+                (start + after + len(events), start + (1 << SEQ_BITS), min(_EVENTS_PER_READ, limit - len(events))),
             ).fetchall()
 
         database, _ = await self._open()
@@ -188,15 +206,25 @@ class SqliteStore(SqliteFile):
                 return events
             await asyncio.sleep(0)  # a long journal must not hold up other sessions
 
-    async def post(self, session_id: str, mail: Mail) -> None:
+    async def post(self, session_id: str, *mail: Mail, blobs: Sequence[bytes] = ()) -> None:
         database, _ = await self._open()
-        await database.write(
-            lambda db: db.execute(
-                "INSERT INTO inbox (session, body) VALUES (?, ?)", (self._key(db, session_id), encode(mail).decode())
-            ),
-            flush=True,
-        )
+        await database.write(lambda db: self._post(db, session_id, mail, blobs), bulk=bool(blobs), flush=True)
         self._announce_mail(session_id)
+
+    def _post(self, db: sqlite3.Connection, session_id: str, mail: Sequence[Mail], blobs: Sequence[bytes]) -> None:
+        key = self._key(db, session_id)
+        for data in blobs:
+            _insert_blob(db, key, data)
+        db.executemany("INSERT INTO inbox (session, body) VALUES (?, ?)", [(key, encode(m).decode()) for m in mail])
+
+    async def drop_mail(self, lease: Lease, upto: int) -> None:
+        database, _ = await self._open()
+        await database.write(lambda db: db.execute(_DROP_MAIL, (lease.key, upto)))
+
+    async def with_mail(self) -> list[str]:
+        database, _ = await self._open()
+        query = "SELECT id FROM sessions WHERE key IN (SELECT session FROM inbox)"
+        return [session_id for (session_id,) in await database.read(lambda db: db.execute(query).fetchall())]
 
     async def inbox(self, session_id: str) -> list[tuple[int, Mail]]:
         database, _ = await self._open()
@@ -206,17 +234,11 @@ class SqliteStore(SqliteFile):
                 (session_id,),
             ).fetchall()
         )
-        return [(number, cast(Mail, decode_event(body))) for number, body in rows]
+        return [(number, decode_mail(body)) for number, body in rows]
 
     async def put_blob(self, lease: Lease, data: bytes) -> str:
-        def insert(db: sqlite3.Connection) -> str:
-            digest = hashlib.sha256(data).hexdigest()
-            db.execute("INSERT OR IGNORE INTO blobs VALUES (?, ?)", (digest, data))
-            db.execute("INSERT OR IGNORE INTO blob_uses VALUES (?, ?)", (lease.key, digest))
-            return digest
-
         database, _ = await self._open()
-        return await database.write(insert, bulk=True)
+        return await database.write(lambda db: _insert_blob(db, lease.key, data), bulk=True)
 
     async def get_blob(self, session_id: str, digest: str) -> bytes:
         database, _ = await self._open()
@@ -235,18 +257,31 @@ class SqliteStore(SqliteFile):
         database, presence = await self._open()
         return self._info(presence, await database.read(lambda db: self._row(db, session_id, _INFO)))
 
-    async def sessions(self, *, limit: int, user: str | None = None) -> list[SessionInfo]:
+    async def sessions(
+        self, *, limit: int, user: str | None = None, search: str = "", status: str = "", before: str = ""
+    ) -> list[SessionInfo]:
         try:
             database, presence = await self._open()
         except SessionError:
             return []
-        query = f"{_INFO} WHERE parent IS NULL AND (?1 IS NULL OR user = ?1) ORDER BY key DESC LIMIT ?2"
-        rows = await database.read(lambda db: db.execute(query, (user, limit)).fetchall(), bulk=True)
+        given = {"user": user, "search": search, "status": status, "before": before}
+        tests = {
+            "user": "user = :user",
+            "search": "(instr(words, :words) OR :search IN (id, user, agent))",
+            "status": "instr(status, :status) = 1",
+            "before": "key < (SELECT key FROM sessions WHERE id = :before)",
+        }
+        where = " AND ".join(["parent IS NULL", *(test for name, test in tests.items() if given[name])])
+        query, values = f"{_INFO} WHERE {where} ORDER BY key DESC LIMIT :limit", {"limit": limit, **given}
+        values["words"] = searchable(search)
+        rows = await database.read(lambda db: db.execute(query, values).fetchall(), bulk=True)
         return [self._info(presence, row) for row in rows]
 
-    async def spend(self) -> list[tuple[SpendKey, Spent]]:
+    async def spend(self, *, since: str = "") -> list[tuple[SpendKey, Spent]]:
         database, _ = await self._open()
-        rows = await database.read(lambda db: db.execute("SELECT * FROM spend").fetchall(), bulk=True)
+        rows = await database.read(
+            lambda db: db.execute("SELECT * FROM spend WHERE day >= ?", (since,)).fetchall(), bulk=True
+        )
         return [(SpendKey(*row[:5]), Spent(*row[5:])) for row in rows]
 
     async def daily_use(self, lease: Lease, agent: str) -> DailyUse:
@@ -333,6 +368,7 @@ class SqliteStore(SqliteFile):
                 "DELETE FROM blobs WHERE hash = ?1 AND NOT EXISTS (SELECT 1 FROM blob_uses WHERE hash = ?1)", used
             )
             db.execute("UPDATE memory_links SET session = NULL WHERE session = ?", (key,))
+            db.execute("DELETE FROM resources WHERE session = (SELECT id FROM sessions WHERE key = ?)", (key,))
             db.execute("DELETE FROM sessions WHERE key = ?", (key,))
         return deleted
 

@@ -4,12 +4,15 @@ import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from msgspec import Struct
 
 from reinlog.events import JournalEvent, Mail
+from reinlog.journal.resources import Resources
+from reinlog.text import plain
 
 LINEAGE = " > "  # spend is kept under a subagent's name after those of the agents above it
 
@@ -71,13 +74,18 @@ class DailyUse(NamedTuple):
     is_settling: bool  # a run that is alive holds some of it
 
 
+@lru_cache(maxsize=4096)
+def searchable(text: str) -> str:
+    return plain(text.casefold())
+
+
 class SessionInfo(Struct, frozen=True):
     session_id: str
     user: str | None
     agent: str | None
     created_at: int  # Unix time in milliseconds
     updated_at: int
-    status: str  # "running", "interrupted", or the subtype of the last result
+    status: str  # "new", "running", "interrupted", or the subtype of the last result
     title: str
     turns: int
     cost_usd: Decimal | None
@@ -98,6 +106,14 @@ class Store(Protocol):
 
     async def open(self) -> None:
         """Create or check the store now, and not at its first use."""
+
+    @property
+    def resources(self) -> Resources: ...
+
+    async def create(
+        self, session_id: str, *, user: str | None, agent: str | None, mail: Sequence[Mail], blobs: Sequence[bytes]
+    ) -> None:
+        """Make a session that no run has had yet, with its first mail. If it exists, do nothing."""
 
     async def claim(
         self,
@@ -127,9 +143,15 @@ class Store(Protocol):
         `flush` also waits for the disk.
         """
 
-    async def events(self, session_id: str, *, after: int = 0) -> list[JournalEvent]: ...
+    async def events(self, session_id: str, *, after: int = 0, limit: int = 1 << 60) -> list[JournalEvent]: ...
 
-    async def post(self, session_id: str, mail: Mail) -> None: ...
+    async def post(self, session_id: str, *mail: Mail, blobs: Sequence[bytes] = ()) -> None:
+        """All or nothing, with the content that it refers to."""
+
+    async def drop_mail(self, lease: Lease, upto: int) -> None: ...
+
+    async def with_mail(self) -> list[str]:
+        """The sessions whose inbox is not empty."""
 
     async def inbox(self, session_id: str) -> list[tuple[int, Mail]]: ...
 
@@ -141,10 +163,15 @@ class Store(Protocol):
 
     async def session(self, session_id: str) -> SessionInfo: ...
 
-    async def sessions(self, *, limit: int, user: str | None = None) -> list[SessionInfo]:
-        """The newest sessions first, without children."""
+    async def sessions(
+        self, *, limit: int, user: str | None = None, search: str = "", status: str = "", before: str = ""
+    ) -> list[SessionInfo]:
+        """The newest first, from below the session `before`, without children.
 
-    async def spend(self) -> list[tuple[SpendKey, Spent]]: ...
+        `search` is an id, a user, an agent, or a part of the first prompt with or without its diacritics.
+        """
+
+    async def spend(self, *, since: str = "") -> list[tuple[SpendKey, Spent]]: ...
 
     async def daily_use(self, lease: Lease, agent: str) -> DailyUse:
         """With its subagents', and without what this session holds."""

@@ -49,7 +49,7 @@ class Admission:
 
     async def admit(self, open_call: OpenCall) -> Admitted | None:
         """The call, ready to run. Otherwise it gets its result here, or waits for a person."""
-        if open_call.question and not open_call.decision:
+        if (open_call.question and not open_call.decision) or (open_call.started and open_call.started.external):
             return None
         try:
             return await self._admit(open_call)
@@ -128,8 +128,8 @@ class Admission:
     def _must_wait(self, open_call: OpenCall, input: Json, verdict: Verdict | None, assessment: Assessment) -> bool:
         session, call = self._session, open_call.call
         questions = [verdict.reason] if verdict and verdict.decision == "ask" else []
-        if assessment.question and not open_call.decision:
-            questions.append(assessment.question)
+        if call.name in self._setup.confirmed and not open_call.decision:
+            questions.append(f"Each call to {call.name} needs approval.")
         unknown = session.state.unresolved.get(call.name, "") if assessment.effect != "none" else ""
         if unknown and not open_call.decision:
             questions.append(
@@ -140,7 +140,7 @@ class Admission:
             changed = None if input is call.input else input
             session.record(PolicyDecided("call", "ask" if questions else "allow", reason, call.id, changed))
         if questions:
-            session.record(ApprovalRequested(call.id, reason, unknown))
+            session.record(ApprovalRequested(call.id, reason, unknown, self._tools[call.name].is_external))
         return bool(questions)
 
 

@@ -4,7 +4,7 @@ import asyncio
 import time
 from itertools import islice, takewhile
 
-from reinlog.events import RunEnded, ToolFinished, ToolStarted
+from reinlog.events import RunEnded, ToolAnswered, ToolFinished, ToolStarted
 from reinlog.loop import notices
 from reinlog.loop.admission import Admission, Admitted
 from reinlog.loop.children import Children, Delegating
@@ -56,7 +56,8 @@ class Dispatcher:
 
     async def _settle(self, call: OpenCall) -> None:
         """A call of an earlier prompt runs only if a person has approved it, or it is safe to finish."""
-        is_due = (call.decision or call.is_safe_to_finish) and not self._is_delegated(call)
+        is_here = not self._is_delegated(call) and not (call.question and call.question.external)
+        is_due = (call.decision or call.is_safe_to_finish) and is_here
         if is_due and (admitted := await self._admission.admit(call)):
             await self._run([admitted])
         elif call.call.id in self._open:
@@ -89,11 +90,10 @@ class Dispatcher:
         if not batch:
             return
         session, has_effects = self._session, batch[0].assessment.effect != "none"
-        for admitted in batch:
-            session.record(
-                ToolStarted(admitted.open_call.call.id, admitted.assessment.effect, admitted.assessment.local)
-            )
+        for open_call, tool, _, assessment in batch:
+            session.record(ToolStarted(open_call.call.id, assessment.effect, assessment.local, tool.is_external))
         await session.commit(flush=has_effects)
+        batch = [admitted for admitted in batch if not admitted.tool.is_external]
         if len(batch) == 1:
             # A lone read's result rides on the commit of the next request.
             await self._execute(batch[0], commit=has_effects)
@@ -127,21 +127,33 @@ class Dispatcher:
         except asyncio.CancelledError:
             if assessment.stoppable:
                 text = session.redact(f"{context.output.decode(errors='replace')}\n[Interrupted.]".lstrip())
-                await self._record(ToolFinished(call.id, text, "error"))
+                session.record(await self._fitted(ToolFinished(call.id, text, "error")))
             raise
         if isinstance(outcome, RunEnded):
             self._pauses.append(outcome)
             return
         (status, parts), duration_ms = outcome, round((time.monotonic() - started) * 1000)
         text, media = await session.keep(parts)
-        if (replaced := await self._hooks.after_tool(call, open_call.input, status, text, duration_ms)) is not None:
-            text, media = replaced, ()
         result = ToolFinished(call.id, text, status, media, "", tool.polling, duration_ms, context.notes.changes.copy())
-        await self._record(result)
+        session.record(await self._checked(open_call, result))
         if commit:
             await session.commit()
 
-    async def _record(self, result: ToolFinished) -> None:
+    async def result_of(self, answer: ToolAnswered) -> ToolFinished:
+        open_call = self._open[answer.call_id]
+        result = ToolFinished(answer.call_id, self._session.redact(answer.content), answer.status, answer.media)
+        result.ref, result.duration_ms = (
+            answer.ref,
+            max(0, answer.at - open_call.started.at) if open_call.started else 0,
+        )
+        return await self._checked(open_call, result)
+
+    async def _checked(self, open_call: OpenCall, result: ToolFinished) -> ToolFinished:
+        if (replaced := await self._hooks.after_tool(open_call.call, open_call.input, result)) is not None:
+            result.content, result.media = replaced, ()
+        return await self._fitted(result)
+
+    async def _fitted(self, result: ToolFinished) -> ToolFinished:
         text, limit = result.content, self.result_limit
         if len(text) > limit:
             result.blob = await self._session.put_blob(head_and_tail(text, _MOST_STORED_CHARACTERS).encode())
@@ -150,4 +162,4 @@ class Dispatcher:
             result.content = head_and_tail(text, shown, note)
         elif not text or text.isspace():
             result.content = ", ".join(media.name for media in result.media) or "(no output)"
-        self._session.record(result)
+        return result

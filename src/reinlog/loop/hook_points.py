@@ -5,7 +5,16 @@ from typing import Any
 
 from msgspec import UNSET
 
-from reinlog.events import Call, CallStatus, JournalEvent, Json, Notice, PolicyDecided, RunEnded, UserMessage
+from reinlog.events import (
+    Call,
+    JournalEvent,
+    Json,
+    Notice,
+    PolicyDecided,
+    RunEnded,
+    ToolFinished,
+    UserMessage,
+)
 from reinlog.loop import notices
 from reinlog.loop.session import Session
 from reinlog.loop.verdict import MOST_RETRIES, failure
@@ -75,8 +84,9 @@ class HookPoints:
             self._session.record(notice)
         return answers
 
-    async def after_tool(self, call: Call, input: Json, status: CallStatus, text: str, duration_ms: int) -> str | None:
+    async def after_tool(self, call: Call, input: Json, result: ToolFinished) -> str | None:
         """The text to show in place of the result, if any."""
+        status, text, duration_ms = result.status, result.content, result.duration_ms
         event = "PostToolUse" if status == "ok" else "PostToolUseFailure"
         if not self._hooks.apply_to(event, call.name):
             return None

@@ -27,12 +27,15 @@ class Mailbox:
         if self._scope and (self._peeking is None or self._peeking.done()):
             self._peeking = asyncio.create_task(self._interrupt_on_cancel())
 
-    async def collect(self) -> list[tuple[int, Mail]]:
+    async def collect(self, *, has_work: bool, everything: bool = False) -> list[tuple[int, Mail]]:
+        """Up to a cancel that has work to end. What was sent after that is for the next run."""
         self.has_rung = False
-        return await self._uncollected()
-
-    async def holds_a_message(self) -> bool:
-        return any(isinstance(item, UserMessage) for _, item in await self._uncollected())
+        mail = await self._uncollected()
+        for count, (_, item) in enumerate(() if everything else mail, 1):
+            has_work |= isinstance(item, UserMessage)
+            if has_work and isinstance(item, CancelRequested) and not self.is_stale(item):
+                return mail[:count]
+        return mail
 
     def is_stale(self, item: Mail) -> bool:
         """A cancel from before this run was asked for was meant for another."""
@@ -72,6 +75,17 @@ async def cancel(store: Store, session_id: str) -> None:
 
 async def decide(store: Store, session_id: str, call_id: str | None, *, approved: bool, reason: str = "") -> str:
     """Post a person's decision on a waiting call, or on one with an unknown outcome. Returns the call's id."""
+    call_id, below = await find_question(store, session_id, call_id)
+    for target, known_as in (below | {session_id: call_id}).items():
+        await store.post(target, ApprovalDecided(known_as, approved, reason))
+    return call_id
+
+
+async def find_question(store: Store, session_id: str, call_id: str | None) -> tuple[str, dict[str, str]]:
+    """The call's id, and its id in each child that must be told, the deepest first.
+
+    The session itself is told last, so that a run which is under way goes back to that child.
+    """
     is_running = (await store.session(session_id)).status == "running"
     questions = [question async for question in _questions(store, session_id, "", is_running=is_running)]
     by_name = {question.name: question for question in questions}  # a child's own account of its call comes last
@@ -82,11 +96,8 @@ async def decide(store: Store, session_id: str, call_id: str | None, *, approved
         choices = f"These do: {', '.join(by_name)}." if by_name else "No call does."
         problem = f"Call {call_id!r} needs no decision" if call_id else "Name the call that needs a decision"
         raise SessionError(f"{problem} in session {session_id!r}. {choices}")
-    # The deepest first. Its parent is told too, so that a run which is under way goes back to the child.
-    posts = {question.session_id: question.call_id for question in reversed(questions) if question.name == call_id}
-    for target, known_as in (posts | {session_id: call_id}).items():
-        await store.post(target, ApprovalDecided(known_as, approved, reason))
-    return call_id
+    below = (question for question in reversed(questions) if question.session_id != session_id)
+    return call_id, {question.session_id: question.call_id for question in below if question.name == call_id}
 
 
 class _Question(NamedTuple):
@@ -102,7 +113,7 @@ async def _questions(store: Store, session_id: str, prefix: str, *, is_running: 
         if isinstance(item, ApprovalDecided):
             state.apply(item)
     waiting = [call.call.id for call in state.waiting()]
-    cut = [key for key, call in state.open.items() if call.started and call.started.effect == "once" and not is_running]
+    cut = [] if is_running else [call.call.id for call in state.open.values() if call.may_have_acted]
     for key in [*waiting, *state.unresolved.values(), *cut]:
         yield _Question(prefix + key if key in state.calls else key, session_id, key, key in waiting)
     for child in state.awaited_children():

@@ -1,5 +1,6 @@
 """Owning a session for the length of one run, at the top or as a child."""
 
+import os
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext, suppress
@@ -12,15 +13,15 @@ from reinlog.journal import LINEAGE, Store
 from reinlog.loop import notices
 from reinlog.loop.children import Assignment, Children
 from reinlog.loop.inbox import Mailbox
+from reinlog.loop.intake import Blocked
 from reinlog.loop.reports import report_on
-from reinlog.loop.results import build_result
-from reinlog.loop.run import Blocked, Run
+from reinlog.loop.run import Run
 from reinlog.loop.session import Listener, Session
 from reinlog.loop.setup import Setup
 from reinlog.loop.state import State
 from reinlog.loop.verdict import failure
 from reinlog.memory.erasure import erase_orphans
-from reinlog.result import Result
+from reinlog.text import Redactor
 from reinlog.tools.attachments import Prepared
 
 
@@ -62,8 +63,8 @@ async def run_session(
     deps: Any,
     listener: Listener | None,
     asked_ns: int,
-) -> Result:
-    """Without a message, go on with the session's unfinished prompt."""
+) -> tuple[State, ev.RunEnded]:
+    """Without a message, go on with the session's unfinished prompt. Raises Blocked."""
     owning = _own(setup, store, session_id, user=user, create=bool(message), listener=listener, asked_ns=asked_ns)
     async with owning as (session, mailbox):
         with suppress(StoreError):  # the claim may have deleted expired sessions; a later run tries again
@@ -71,11 +72,7 @@ async def run_session(
         session.ttl_ms, session.lineage = setup.ttl_ms, setup.settings.name or ""
         account = Account(session.state.ledger, setup.caps, setup.max_turns)
         account.open(session_id, session.lineage, session, None)
-        try:
-            ending = await Run(session, setup, account, mailbox, deps, _run_child).run(message, user)
-        except Blocked as blocked:
-            return build_result(session_id, State(), failure(str(blocked)), None)
-        return build_result(session_id, session.state, ending, setup.output)
+        return session.state, await Run(session, setup, account, mailbox, deps, _run_child).run(message, user)
 
 
 async def _run_child(children: Children, start: ev.ChildStarted, assignment: Assignment) -> ev.ChildEnded:
@@ -119,3 +116,18 @@ def opening(parent: State, start: ev.ChildStarted, assignment: Assignment) -> li
     brief = "\n\n".join(filter(None, (assignment.brief, notices.already_done(done))))
     events: list[ev.JournalEvent] = [ev.Inherited(done, unresolved)] if done or unresolved else []
     return [*events, notices.notice("brief", brief)] if brief else events
+
+
+async def record_failure(store: Store, session_id: str, user: str | None, error: str) -> None:
+    """For a run that could not start, and has no caller to raise to. The session's mail stays for the next."""
+    lease = await store.claim(session_id, user=user, agent=None, create=False, wait=0, on_mail=lambda: None)
+    try:
+        session = Session(store, lease, State(await store.events(session_id)), Redactor(), None)
+        if not session.state.seq:
+            session.record(ev.SessionStarted(os.urandom(16).hex(), user, (await store.session(session_id)).agent))
+        session.record(
+            ev.RunEnded("error_during_execution", None, (error,), final=session.state.is_finished, outage=True)
+        )
+        await session.commit()
+    finally:
+        await store.release(lease)

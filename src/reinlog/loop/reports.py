@@ -9,7 +9,7 @@ from reinlog.loop.state import State
 
 
 def report_on(child_id: str, state: State, ending: ev.RunEnded | None) -> ev.ChildEnded:
-    cut = {one.call.name: key for key, one in state.open.items() if one.started and one.started.effect == "once"}
+    cut = {one.call.name: key for key, one in state.open.items() if one.may_have_acted}
     return ev.ChildEnded(
         child_id,
         state.ledger.session.as_bill(),

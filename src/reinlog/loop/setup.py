@@ -1,7 +1,8 @@
 """An agent's settings, checked and resolved for the loop."""
 
 import copy
-from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
+import os
+from collections.abc import Awaitable, Callable, Container, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -45,12 +46,10 @@ class Setup:
 
             self.tracing = Tracing(with_content=settings.tracing == "content")
         self.prices = read_prices(settings.prices)
-        private = [store_file, *(self.memory.options.paths if self.memory else ())]
-        self.workspace: Workspace = Workspace(settings.workspace, *private, parent=parent.workspace if parent else None)
-        permissions = convert_setting("permissions", settings.permissions or {}, Permissions)
-        self.rules: Rules = Rules(permissions, self.workspace, parent.rules if parent else None)
+        self._private = [store_file, *(self.memory.options.paths if self.memory else ())]
+        self._permissions = convert_setting("permissions", settings.permissions or {}, Permissions)
+        self._settle_in(settings.workspace, parent)
         self.toolbox = Toolbox(settings, tools, self.workspace)
-        self.hooks: Hooks = Hooks(settings.hooks or {}, str(self.workspace.root), parent.hooks if parent else None)
         self.output = None if settings.output is None else Output(settings.output)
         self.models, secrets = resolve_lineup(settings, self.prices)
         rule = settings.escalate_if
@@ -61,19 +60,34 @@ class Setup:
         self.redact = self.redact | parent.redact if parent else self.redact
 
         self.system = settings.system or ""
-        self.only: Collection[str] | None = None  # the tools to offer, if not all
+        self.only: Container[str] | None = None  # the tools to offer, if not all
+        self.confirmed: Container[str] = ()  # those whose every call waits for a person
         self.instruct: Callable[[list[Json]], str] | None = None  # from the tools that are not offered
         self.reviewer: Reviewer | None = None
         self.subagents: list[Setup] = []
         self.caps, self.max_turns = Caps(), settings.max_turns
+
+    def _settle_in(self, folder: str | os.PathLike[str], parent: "Setup | None") -> None:
+        self.workspace: Workspace = Workspace(folder, *self._private, parent=parent.workspace if parent else None)
+        self.rules: Rules = Rules(self._permissions, self.workspace, parent.rules if parent else None)
+        self.hooks: Hooks = Hooks(self.settings.hooks or {}, str(self.workspace.root), parent.hooks if parent else None)
+
+    def moved_to(self, folder: str | os.PathLike[str], parent: "Setup | None") -> Self:
+        """A cheap copy with another workspace, for one session. Its subagents have yet to be moved."""
+        moved = copy.copy(self)
+        moved._settle_in(folder, parent)
+        moved.workspace.protected += self.workspace.protected
+        moved.toolbox = self.toolbox.within(moved.workspace)
+        moved.offered = {name: moved.toolbox.by_name[name] for name in self.offered}
+        return moved
 
     def define(self) -> None:
         """Work out what the model is offered and told."""
         tools, only = self.toolbox.by_name, self.only
         self.offered: dict[str, AnyTool] = {name: tools[name] for name in tools if only is None or name in only}
         specs = [tool.spec for tool in tools.values()] + self.toolbox.provider_side
-        shown = [spec for spec in specs if only is None or spec.get("name") in only]
-        rest = [spec for spec in specs if spec.get("name") not in (only or ())] if self.instruct else []
+        shown = [spec for spec in specs if only is None or spec.get("name", "") in only]
+        rest = [spec for spec in specs if spec.get("name", "") not in (only or ())] if self.instruct else []
         parts = (self.system, self.instruct and self.instruct(rest), self.output.instruction if self.output else "")
         system = self.redact("\n\n".join(filter(None, parts)).strip())
         self.definition = Definition(self.models.cascade[0].id, system, shown, rest)
@@ -119,7 +133,9 @@ class Setup:
         for setup in self.tree():
             boxes = [below.toolbox for below in setup.tree()]
             schemas = {name: tool.spec["input_schema"] for box in boxes[::-1] for name, tool in box.by_name.items()}
-            setup.rules.check_names(schemas, [*BUILT_IN, *(name for box in boxes for name in box.real_names.values())])
+            setup.rules.check_names(
+                schemas, [*BUILT_IN, "WebFetch", *(name for box in boxes for name in box.real_names.values())]
+            )
 
     async def close(self) -> None:
         for setup in self.tree():

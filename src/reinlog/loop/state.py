@@ -33,6 +33,11 @@ class OpenCall:
     def is_safe_to_finish(self) -> bool:
         return bool(self.started and self.started.effect == "idempotent")
 
+    @property
+    def may_have_acted(self) -> bool:
+        """If its run was interrupted."""
+        return bool(self.started and self.started.effect == "once" and not self.started.external)
+
 
 @dataclass(slots=True)
 class Route:
@@ -129,7 +134,7 @@ def is_pinned(item: Item, prompt_seq: int) -> bool:
 
 class State:
     def __init__(self, events: Iterable[ev.JournalEvent] = ()) -> None:
-        self.seq = self.steps = 0
+        self.seq = self.steps = self.duration_ms = 0
         self.start = ev.SessionStarted("")
         self.title = ""
         self.status = "running"
@@ -201,6 +206,7 @@ class State:
             case ev.RunEnded():
                 self.status, prompt.ending, prompt.cancelled = event.subtype, event, False
                 prompt.duration_ms += event.duration_ms
+                self.duration_ms += event.duration_ms
                 prompt.notices.clear()  # a resume gets its own tries
             case ev.Routed():
                 self._routed(event)
@@ -373,6 +379,14 @@ class State:
 
     def waiting(self) -> list[OpenCall]:
         return [call for call in self.open.values() if call.question and not call.decision]
+
+    def handed_out(self) -> list[OpenCall]:
+        return [call for call in self.open.values() if call.started and call.started.external]
+
+    @property
+    def is_at_rest(self) -> bool:
+        """Its last run has ended, and no call is being worked on elsewhere."""
+        return self.status != "running" and not self.handed_out()
 
     def awaited_children(self) -> list[Child]:
         """Those that a resume goes on with."""

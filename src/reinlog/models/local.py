@@ -110,7 +110,8 @@ def _load(repo: str) -> Any:
         wanted = ["*.json", "*.safetensors", "*.jinja"]
         folder = repo if is_folder else snapshot_download(repo, allow_patterns=wanted, ignore_patterns=["*/*"])
         which: Any = mistralrs.Which.Plain(model_id=folder)
-        return mistralrs.Runner(which=which, in_situ_quant="Q8_0", token_source="none")
+        # Its prefix cache never evicts, whatever its size, and keeps up to 200 MB for each request.
+        return mistralrs.Runner(which=which, in_situ_quant="Q8_0", token_source="none", prefix_cache_n=0)
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
         raise ConfigError(f"Cannot load local:{repo}, as a Hugging Face repository or a folder: {reason}") from error

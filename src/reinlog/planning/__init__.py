@@ -1,5 +1,6 @@
 """Plans, checks and subagents. All of them are child sessions on the one loop."""
 
+import copy
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -41,3 +42,14 @@ def _assemble(settings: Settings, store_file: Path | None, above: Sequence[Setup
         setup.reviewer = Reflexion(settings)
     setup.define()
     return setup
+
+
+def relocate(setup: Setup, folder: Path, parent: Setup | None = None) -> Setup:
+    """For one session, in this folder. A subagent that names a workspace of its own keeps it."""
+    moved = setup.moved_to(folder if not parent or setup.settings.workspace == "." else setup.workspace.root, parent)
+    for name, tool in moved.toolbox.by_name.items():
+        if isinstance(tool, Subagent):
+            moved.toolbox.by_name[name] = tool = copy.copy(tool)
+            tool.function, tool.setup = tool.job, relocate(tool.setup, folder, moved)
+            moved.offered |= {name: tool} if name in moved.offered else {}
+    return moved

@@ -16,7 +16,6 @@ from reinlog.planning import wording
 from reinlog.planning.plan import Step, problems_of
 from reinlog.planning.schedule import Schedule
 from reinlog.settings import Settings
-from reinlog.tools.definition import Assessment
 from reinlog.tools.outcome import Outcome
 from reinlog.tools.schemas import Invalid
 
@@ -37,13 +36,11 @@ class Planner(Delegating):
 
     def take_charge(self, setup: Setup) -> None:
         setup.only, setup.instruct, setup.reviewer = (PLAN, *ALWAYS_OFFERED), wording.how_to_plan, _review
+        setup.confirmed = (PLAN,) if self._options.approve else ()
 
     @property
     def only_reads(self) -> bool:
         return False
-
-    def assess(self, arguments: ev.Json) -> Assessment:
-        return Assessment("none", question="The plan needs approval." * self._options.approve)
 
     def _job(self, steps: list[Step]) -> Job:
         return partial(self._carry_out, steps)

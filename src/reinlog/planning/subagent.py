@@ -25,13 +25,13 @@ class Subagent(Delegating):
             raise ConfigError("tools: an agent needs a name= to be another's tool.")
         self.agent = agent
         about = agent.description or f"Give a task to {agent.name}. {one_line(agent.system or '', 300)}".strip()
-        super().__init__(self._job, name=agent.name, description=about)
+        super().__init__(self.job, name=agent.name, description=about)
 
     @property
     def only_reads(self) -> bool:
         return self.setup.toolbox.only_reads
 
-    def _job(self, prompt: Annotated[str, Field(pattern=r"\S")]) -> Job:
+    def job(self, prompt: Annotated[str, Field(pattern=r"\S")]) -> Job:
         """Delegate.
 
         Args:

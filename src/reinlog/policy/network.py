@@ -63,13 +63,12 @@ class Host:
             [scheme] if scheme else ["https"] if settings.headers and not self.may_be_private else ["http", "https"]
         )
 
+    def names(self, name: str) -> bool:
+        return name.endswith(f".{self._name}") and not _is_address(name) if self._is_wildcard else name == self._name
+
     def covers(self, url: URL) -> bool:
-        name = (url.raw_host or "").rstrip(".")
-        is_named = (
-            name.endswith(f".{self._name}") and not _is_address(name) if self._is_wildcard else name == self._name
-        )
         return (
-            is_named
+            self.names((url.raw_host or "").rstrip("."))
             and url.scheme in self._schemes
             and (url.port == self._port if self._port else url.is_default_port())
         )
@@ -77,6 +76,19 @@ class Host:
     @property
     def specificity(self) -> tuple[bool, int]:
         return not self._is_wildcard, len(self.entry)
+
+
+class AnyPublicHost(Host):
+    def __init__(self) -> None:
+        super().__init__("*.a", HostSettings())
+        self.entry = "any public host"
+
+    def covers(self, url: URL) -> bool:
+        name = (url.raw_host or "").rstrip(".")
+        try:  # an address goes past the resolver, so it is checked here
+            return bool(name) and url.scheme in self._schemes and (not _is_address(name) or is_public(name))
+        except ValueError:
+            return False
 
 
 def find_host(hosts: Sequence[Host], url: URL, method: str) -> Host:

@@ -1,5 +1,6 @@
 """Where a Bash command runs: in the sandbox, on this host, on another, or nowhere."""
 
+import copy
 import os
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -25,6 +26,11 @@ class Router:
         self._sandbox, self._hosts, self._readable = sandbox, hosts, [os.path.normpath(path) for path in readable]
         self.commands = HostCommands(entries, hosts)
         self._last: tuple[str, str | None, Route] | None = None
+
+    def within(self, sandbox: Sandbox) -> "Router":
+        moved = copy.copy(self)
+        moved._sandbox, moved._last = sandbox, None
+        return moved
 
     def route(self, command: str, host: str | None) -> Route:
         # One call asks several times. Without a sandbox the answer depends on the disk, so it is never kept.

@@ -1,5 +1,6 @@
 """What a sandboxed command can reach."""
 
+import copy
 import os
 import stat
 from collections.abc import Sequence
@@ -39,6 +40,11 @@ class Sandbox:
         self._private = Finder(lambda entry: workspace.is_unlisted(entry.path))
         # Root must not see the keys and passwords in /etc either.
         self._private_in_etc = Finder(lambda entry: _is_not_public(entry) or workspace.is_unlisted(entry.path))
+
+    def within(self, workspace: Workspace) -> "Sandbox":
+        moved = copy.copy(self)
+        moved._workspace, moved._private = workspace, Finder(lambda entry: workspace.is_unlisted(entry.path))
+        return moved
 
     def can_read(self, path: str) -> bool:
         """For a command that runs where there is no sandbox to enforce it."""

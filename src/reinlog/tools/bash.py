@@ -1,9 +1,10 @@
 """The `Bash` tool."""
 
 import asyncio
+import copy
 import os
 from math import ceil
-from typing import Annotated
+from typing import Annotated, Self
 
 from msgspec import Struct
 from pydantic import Field
@@ -104,6 +105,12 @@ class Bash(Tool[..., object]):
     @property
     def only_reads(self) -> bool:
         return self._only_reads
+
+    def within(self, workspace: Workspace) -> Self:
+        moved = copy.copy(self)
+        moved._workspace, moved.sandbox, moved.function = workspace, self.sandbox.within(workspace), moved._run
+        moved._router = self._router.within(moved.sandbox)
+        return moved
 
     async def start(self) -> None:
         """Find out whether this machine allows the private view that a writable workspace works best with."""

@@ -4,10 +4,12 @@ import inspect
 import re
 from collections.abc import Callable
 from functools import update_wrapper
-from typing import Any, Generic, NamedTuple, ParamSpec, TypedDict, TypeVar, Unpack, overload
+from hashlib import sha256
+from typing import Any, Generic, NamedTuple, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
 
 from reinlog.errors import ConfigError
 from reinlog.events import Effect, Json
+from reinlog.policy.workspace import Workspace
 from reinlog.threads import call_off_loop
 from reinlog.tools.context import AnyContext
 from reinlog.tools.schemas import Invalid
@@ -17,6 +19,14 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _LEGAL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+_ILLEGAL = re.compile(r"[^A-Za-z0-9_-]")
+
+
+def legal_name(name: str) -> str:
+    """It depends on nothing but the name, so it stays the same when other tools come and go."""
+    if len(name) <= 64 and not _ILLEGAL.search(name):
+        return name
+    return f"{_ILLEGAL.sub('_', name)[:55]}_{sha256(name.encode()).hexdigest()[:8]}"
 
 
 class Assessment(NamedTuple):
@@ -24,7 +34,6 @@ class Assessment(NamedTuple):
     reason: str = ""  # for the audit log
     refused: bool = False
     stoppable: bool = False  # an interrupted call is over, and `ToolContext.output` is its result
-    question: str = ""  # for a person, who must approve the call
     local: bool = False  # its effects are on the workspace alone
 
 
@@ -41,6 +50,8 @@ class ToolOptions(TypedDict, total=False):
 
 class Tool(Generic[P, R]):
     """Made by `@tool`. Calling it calls the function, so it can still be tested as one."""
+
+    is_external = False  # its calls are handed out, and their results come by mail
 
     def __init__(
         self,
@@ -114,6 +125,10 @@ class Tool(Generic[P, R]):
             return self.assess(self.validate(input)).effect
         except Invalid:
             return "none"
+
+    def within(self, workspace: Workspace) -> Self:
+        """For a session with a workspace of its own."""
+        return self
 
     async def start(self) -> None:
         """Called before each run. Raises ConfigError."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import aiohttp
@@ -30,19 +31,21 @@ _NOT_THE_MODELS = re.compile(
 _SHOWN_HEADERS = ("content-type", "server", "retry-after", "link", "location", "etag")
 
 
+def for_named_hosts(settings: Settings, workspace: Workspace) -> "Http":
+    named = settings.http_hosts if isinstance(settings.http_hosts, dict) else {e: {} for e in settings.http_hosts}
+    if not named:
+        raise ConfigError('Http needs http_hosts, such as ["status.example.com"].')
+    return Http([Host(entry, convert_setting("http_hosts", given, HostSettings)) for entry, given in named.items()])
+
+
 class Http(Tool[..., object]):
-    def __init__(self, settings: Settings, workspace: Workspace) -> None:
-        named = settings.http_hosts if isinstance(settings.http_hosts, dict) else {e: {} for e in settings.http_hosts}
-        if not named:
-            raise ConfigError('Http needs http_hosts, such as ["status.example.com"].')
-        self._hosts = [
-            Host(entry, convert_setting("http_hosts", given, HostSettings)) for entry, given in named.items()
-        ]
+    def __init__(self, hosts: Sequence[Host]) -> None:
+        self._hosts = hosts
         listed = ", ".join(f"{host.entry} ({' '.join(host.settings.methods)})" for host in self._hosts[:50])
         description = (
             f"Make an HTTP request. Credentials are added for you, and HTML comes back as text. Hosts: {listed}."
         )
-        super().__init__(self._run, name="Http", description=description, timeout=_SECONDS, retries=1)
+        super().__init__(self.request, name="Http", description=description, timeout=_SECONDS, retries=1)
         headers = [pair for host in self._hosts for pair in host.settings.headers.items()]
         self.secrets = [value.rpartition(" ")[2] for name, value in headers if name.lower() not in _HARMLESS_HEADERS]
 
@@ -54,7 +57,7 @@ class Http(Tool[..., object]):
             return Assessment(effect, str(refusal), refused=True)
         return Assessment(effect, f"named in http_hosts: {host.entry}")
 
-    async def _run(
+    async def request(
         self,
         url: str,
         method: Method = "GET",
@@ -68,7 +71,7 @@ class Http(Tool[..., object]):
             own_headers.setdefault("content-type", "application/json")
         data = body.encode() if isinstance(body, str) else None if body is None else encode(body)
         for _ in range(_MOST_REDIRECTS + 1):
-            response, content = await self._request(method, target, own_headers, data)
+            response, content = await self._send(method, target, own_headers, data)
             location = response.headers.get("location")
             keeps_method = response.status in (307, 308) or method in ("GET", "HEAD")
             # After a change has been made, the answer is reported as it is: a failing next hop must not hide it.
@@ -86,7 +89,7 @@ class Http(Tool[..., object]):
             target = following
         raise ToolError(f"More than {_MOST_REDIRECTS} redirects; the last was to {target}.")
 
-    async def _request(
+    async def _send(
         self, method: str, url: URL, own_headers: "CIMultiDict[str]", data: bytes | None
     ) -> tuple[aiohttp.ClientResponse, bytes]:
         host = find_host(self._hosts, url, method)

@@ -3,11 +3,10 @@
 import asyncio
 import base64
 import logging
-import re
+import socket
 import tempfile
 import weakref
 from contextlib import AsyncExitStack
-from hashlib import sha256
 from typing import Annotated, Any, Literal, TextIO
 from urllib.parse import urlsplit
 
@@ -23,13 +22,13 @@ from reinlog.checks import convert_setting
 from reinlog.errors import ConfigError, ToolError
 from reinlog.events import Json, encode
 from reinlog.policy.jail import helper_command
+from reinlog.policy.network import CheckingResolver
 from reinlog.text import CREDENTIAL_NAME, Redactor, url_secrets
 from reinlog.tools.attachments import Attachment
-from reinlog.tools.definition import AnyTool, Tool
+from reinlog.tools.definition import AnyTool, Tool, legal_name
 
 _CONNECT_SECONDS = 60  # npx and uvx may download the server first
 _PING_SECONDS = 2
-_ILLEGAL = re.compile(r"[^A-Za-z0-9_-]")
 logging.getLogger("mcp").addHandler(logging.NullHandler())  # failures are reported with the call
 
 
@@ -43,13 +42,7 @@ class ServerSettings(Struct, forbid_unknown_fields=True):
     headers: dict[str, str] = {}
     timeout: Annotated[float, Meta(gt=0)] = 120
     disabled: bool = False
-
-
-def legal_name(name: str) -> str:
-    """It depends on nothing but the name, so it stays the same when other tools come and go."""
-    if len(name) <= 64 and not _ILLEGAL.search(name):
-        return name
-    return f"{_ILLEGAL.sub('_', name)[:55]}_{sha256(name.encode()).hexdigest()[:8]}"
+    public_only: bool = False  # refuse a url that leads to a private address
 
 
 class _Connection:
@@ -79,10 +72,33 @@ class _Connection:
         await asyncio.wait([self.task])
 
 
+async def _public_address(url: httpx2.URL) -> str:
+    found = await CheckingResolver(allow_private=False).resolve(url.raw_host.decode(), url.port or 0, socket.AF_UNSPEC)
+    return min(found, key=lambda result: result["family"])["host"]  # IPv4 if there is one
+
+
+class _PublicTransport(httpx2.AsyncHTTPTransport):
+    """Connects to the very address that it has checked, at each request and redirect."""
+
+    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        try:
+            url = request.url.copy_with(host=await _public_address(request.url))
+        except (ToolError, OSError) as error:
+            raise httpx2.ConnectError(str(error)) from None
+        extensions = {**request.extensions, "sni_hostname": request.url.raw_host.decode()}
+        pinned = httpx2.Request(
+            request.method, url, headers=request.headers, stream=request.stream, extensions=extensions
+        )
+        return await super().handle_async_request(pinned)
+
+
 async def _transport(settings: ServerSettings, log: TextIO, stack: AsyncExitStack) -> Any:
     if settings.url:
         timeout = httpx2.Timeout(30, read=settings.timeout + 30)
-        client = await stack.enter_async_context(httpx2.AsyncClient(headers=settings.headers, timeout=timeout))
+        if settings.public_only:  # now too, because the client hides why a request failed
+            await _public_address(httpx2.URL(settings.url))
+        guard: Json = {"transport": _PublicTransport(), "trust_env": False} if settings.public_only else {}
+        client = await stack.enter_async_context(httpx2.AsyncClient(headers=settings.headers, timeout=timeout, **guard))
         return streamable_http_client(settings.url, http_client=client, keep_open_on_network_error=True)
     # The package passes on only harmless variables. The tether ends the server even if we are killed.
     python, *tether = helper_command("tether")

@@ -1,5 +1,6 @@
 """An agent's tools, resolved from its settings."""
 
+import copy
 from collections.abc import Sequence
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -14,7 +15,7 @@ from reinlog.tools.definition import AnyTool, Tool
 if TYPE_CHECKING:
     from reinlog.tools.mcp import McpServer
 
-# Imported on demand, so that an agent pays only for the tools that it has. A class is built from the settings.
+# Imported on demand, so that an agent pays only for the tools that it has. Some are built from the settings.
 BUILT_IN = {
     "Read": "read:read",
     "Glob": "glob:glob",
@@ -23,7 +24,7 @@ BUILT_IN = {
     "Edit": "write:edit",
     "Bash": "bash:Bash",
     "Sql": "sql:Sql",
-    "Http": "http:Http",
+    "Http": "http:for_named_hosts",
     "Notes": "note_taking:notes",
     "MemorySearch": "memory:search",
     "Remember": "memory:remember",
@@ -75,6 +76,12 @@ class Toolbox:
             if self.by_name.setdefault(tool.name, tool) is not tool:
                 raise ConfigError(f"tools: two tools are named {tool.name!r}. Rename one with @tool(name=...).")
 
+    def within(self, workspace: Workspace) -> "Toolbox":
+        """Once it has been started. It shares this one's connections and helpers."""
+        moved = copy.copy(self)
+        moved.by_name = {name: tool.within(workspace) for name, tool in self.by_name.items()}
+        return moved
+
     @property
     def only_reads(self) -> bool:
         return all(tool.only_reads for tool in self.by_name.values())
@@ -102,7 +109,7 @@ def _resolve(entry: object, settings: Settings, workspace: Workspace) -> AnyTool
     if isinstance(entry, str) and entry in BUILT_IN:
         module, _, name = BUILT_IN[entry].partition(":")
         entry = getattr(import_module(f"reinlog.tools.{module}"), name)
-        entry = entry(settings, workspace) if isinstance(entry, type) else entry
+        entry = entry if isinstance(entry, Tool) else entry(settings, workspace)
     if isinstance(entry, Tool):
         return entry
     if callable(entry):

@@ -2,7 +2,8 @@
 
 import re
 
-from reinlog.memory.search.words import plain, split
+from reinlog.memory.search.words import split
+from reinlog.text import plain
 
 ASKS, ENDS_ASKING, TELLS_WHEN, ABOUT_SELF = 1, 2, 4, 8
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from datetime import date, timedelta
 
-from reinlog.memory.search.words import plain
+from reinlog.text import plain
 
 Span = tuple[int, int]  # the first and last day, as ordinals
 

@@ -11,6 +11,7 @@ from reinlog.memory.arrays import Floats, Ints
 from reinlog.memory.search import postings, words
 from reinlog.memory.search.cues import asks_when
 from reinlog.memory.search.dates import Span, spans_in
+from reinlog.text import plain
 
 _PAIR, _SPELLING, _BARE_SPELLING = 0.4, 1, 0.25
 # In a small memory, counting cannot tell that these say little.
@@ -20,7 +21,7 @@ _LIGHT_WORDS = """à ạ ai anh ấy bạn bao bị các cái cảm chào chị 
     的 了 是 在 我 你 他 她 们 吗 呢 吧 啊 什 么 哪 谁 这 那 个 有 和 请"""
 _LIGHT = 0.3
 _LIGHT_CODES = {words.code_of(word) for word in _LIGHT_WORDS.split()}
-_BARE_LIGHT_CODES = {words.code_of(words.plain(word)) for word in _LIGHT_WORDS.split()}
+_BARE_LIGHT_CODES = {words.code_of(plain(word)) for word in _LIGHT_WORDS.split()}
 _AMBIGUOUS_CODES = set(map(words.code_of, words.AMBIGUOUS_FILLERS))
 _SYLLABLE = re.compile(
     r"(ngh?|[cgknpt]h|gi|qu|tr|[bcdghklmnprstvx])?(?!ee|oo|ea|ou)[aeiouy]{1,3}(ng|nh|ch|[cmnpt])?|ko|dc"
@@ -70,8 +71,8 @@ class Query:
 
     def names(self, speaker: str) -> bool:
         """By the whole name, or the part that people are called by: the first in English, the last in Vietnamese."""
-        parts = np.frombuffer(words.encode_words(words.plain(speaker) if self._is_bare else speaker), "<u8").tolist()
-        if not speaker.isascii() and words.plain(speaker) == speaker:  # Chinese, where each character is a word
+        parts = np.frombuffer(words.encode_words(plain(speaker) if self._is_bare else speaker), "<u8").tolist()
+        if not speaker.isascii() and plain(speaker) == speaker:  # Chinese, where each character is a word
             return speaker in self.text
         return bool(parts) and not self._codes.isdisjoint({parts[0], parts[-1]} - _AMBIGUOUS_CODES or parts)
 

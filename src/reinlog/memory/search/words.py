@@ -12,6 +12,8 @@ from hashlib import blake2b
 
 from Stemmer import Stemmer
 
+from reinlog.text import plain
+
 ACCENT_BITS = 6
 # Scripts that have no spaces: Thai, kana and Han. Each character counts as a word, and pairs of words are indexed.
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003134f"
@@ -48,12 +50,6 @@ _stemmer, _stemming = Stemmer("english", 0), threading.Lock()
 
 def split(text: str) -> list[str]:
     return _WORD.findall(_INVISIBLE.sub("", unicodedata.normalize("NFKC", text).casefold()))
-
-
-def plain(text: str) -> str:
-    """Without diacritics. A stroked d is a letter of its own to Unicode, and is often typed as an eth."""
-    bare = text if text.isascii() else _MARK.sub("", unicodedata.normalize("NFD", text))
-    return bare.replace("đ", "d").replace("ð", "d")
 
 
 def code_of(word: str) -> int:

@@ -1,0 +1,1 @@
+"""The edge: everything that knows the shapes of Anthropic's Managed Agents API."""

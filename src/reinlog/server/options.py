@@ -1,0 +1,24 @@
+"""What the operator has set. Nothing that an API client sends can change these."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from reinlog.events import Json
+
+MAX_BODY_BYTES = 32 << 20
+
+
+@dataclass
+class Options:
+    files: Sequence[Path] = ()
+    defaults: Path | None = None  # settings for the agents that clients create
+    overrides: Json = field(default_factory=dict)  # from flags, for every agent
+    store: str | None = None
+    workspaces: Path | None = None
+    allowed_hosts: Sequence[str] = ()  # private ones that clients' agents may reach
+    max_runs: int = 100
+    drain_seconds: float = 30
+    webhook_url: str | None = None
+    api_key: str | None = field(default=None, repr=False)
+    webhook_secret: str | None = field(default=None, repr=False)

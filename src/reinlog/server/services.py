@@ -1,0 +1,91 @@
+"""The server's parts, and the chores that keep them going."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from functools import partial
+from pathlib import Path
+
+from reinlog.errors import ReinlogError
+from reinlog.journal import DEFAULT_FOLDER, open_store
+from reinlog.server.agents import Agents
+from reinlog.server.catalogue import Catalogue
+from reinlog.server.conductor import advance
+from reinlog.server.hub import Hub
+from reinlog.server.keys import Keys
+from reinlog.server.metrics import Metrics
+from reinlog.server.options import Options
+from reinlog.server.queue import RunQueue
+from reinlog.server.records import Environment, Records, Served
+from reinlog.server.schedules import DEFAULT_ENVIRONMENT, Schedules
+from reinlog.server.sessions import Sessions
+from reinlog.server.webhooks import Webhooks
+from reinlog.server.work import WorkQueue
+
+log = logging.getLogger("reinlog.server")
+CLOUD = {"type": "cloud", "networking": {"type": "unrestricted"}}
+
+
+class Services:
+    def __init__(self, options: Options) -> None:
+        self.options, self.store = options, open_store(options.store)
+        self.records, self.hub, self.metrics = Records(self.store.resources), Hub(self.store), Metrics()
+        self.webhooks = Webhooks(self.records, options.webhook_url, options.webhook_secret)
+        self.keys, self.agents = Keys(self.records), Agents(self.records)
+        beside_store = self.store.file.parent if self.store.file else Path(DEFAULT_FOLDER)
+        self.catalogue = Catalogue(options, (options.workspaces or beside_store / "workspaces").resolve())
+        self.sessions, self.work, self.schedules = Sessions(self), WorkQueue(self), Schedules(self)
+        self.queue = queue = RunQueue(partial(advance, self), self.store, options.max_runs)
+        self.metrics.gauge("runs_active", "Runs under way.", lambda: len(queue.running))
+        self.metrics.gauge("runs_queued", "Runs that wait for their turn.", lambda: len(queue.waiting))
+        self.metrics.gauge("streams_open", "Event streams.", lambda: self.hub.count)
+        self._chores: list[asyncio.Task[None]] = []
+
+    async def open(self) -> None:
+        """Raises for whatever is wrong with the store or the agent files."""
+        await self.store.open()
+        self.catalogue.make_folders()
+        await self.records.add(Environment(id=DEFAULT_ENVIRONMENT, name="default", config=CLOUD))
+        files = {}
+        for agent_id in self.catalogue.files:
+            async with self.catalogue.agent(agent_id, {}, CLOUD) as files[agent_id]:
+                await files[agent_id].prepare()
+        await self.agents.register(files)
+        await self.schedules.register_files()
+
+    async def start(self) -> None:
+        """Go on with whatever the last process left unfinished."""
+        unfinished = [one.id for one in await self.records.find(Served, states=["running"], newest_first=False)]
+        for session_id in dict.fromkeys([*unfinished, *await self.store.with_mail()]):
+            await self.queue.wake(session_id)
+        chores = [self._notice_mail, self.work.reclaim, self.schedules.fire_due, self.webhooks.send_due]
+        self._chores = [asyncio.create_task(_repeat(chore, 0.5)) for chore in chores]
+        self._chores.append(asyncio.create_task(_repeat(self.sessions.sweep_workspaces, 3600)))
+
+    async def _notice_mail(self) -> None:
+        """Such as from `reinlog approve`."""
+        for session_id in await self.store.with_mail():
+            session = None if self.queue.knows(session_id) else await self.records.get(Served, session_id)
+            if session and not session.is_stalled and not session.archived_at:
+                await self.queue.wake(session_id)
+
+    async def drain(self) -> None:
+        await self.queue.drain(self.options.drain_seconds)
+        for chore in self._chores:
+            chore.cancel()
+        await asyncio.gather(*self._chores, return_exceptions=True)
+        self.hub.close()
+
+    async def aclose(self) -> None:
+        await self.catalogue.close()
+        await self.store.close()
+
+
+async def _repeat(chore: Callable[[], Awaitable[None]], seconds: float) -> None:
+    while True:
+        try:
+            await chore()
+        except Exception as error:
+            log.error("%s failed: %s", chore.__name__, error, exc_info=not isinstance(error, ReinlogError))
+            await asyncio.sleep(5)
+        await asyncio.sleep(seconds)
