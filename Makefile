@@ -30,6 +30,8 @@ bench: .venv/with-dev
 	$(BIN)/python bench/insight.py
 	$(BIN)/python bench/recall.py
 	$(BIN)/python bench/memory.py
+	$(BIN)/python bench/plans.py
+	$(BIN)/python bench/server.py
 	$(BIN)/python bench/run.py
 
 $(BIN)/pip:

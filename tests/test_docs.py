@@ -41,5 +41,5 @@ def test_a_reference_page_is_complete(page, names):
 def test_links_lead_somewhere():
     for page in PAGES.values():
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            headings = re.findall(r"(?m)^#+ (.*)", (page.parent / (file or page.name)).read_text())
+            headings = re.findall(r"(?m)^#+ (.*)", (page.parent / (file or page.name)).read_text(errors="ignore"))
             assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], (page, anchor)

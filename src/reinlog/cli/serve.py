@@ -1,6 +1,7 @@
 """`reinlog serve`."""
 
 import asyncio
+import gc
 import logging
 import resource
 import signal
@@ -80,6 +81,9 @@ def serve(
             await services.open()
             if key := await services.keys.set_up(options.api_key, renew=new_key):
                 say(f"The API key, which is shown only this once: {key}", "bold")
+            # A full collection stops every stream, so it leaves out what lives for good, and comes less often.
+            gc.freeze()
+            gc.set_threshold(5_000, 10, 50)
             async with listening(services, host, port) as bound:
                 say(f"Listening on http://{f'[{host}]' if ':' in host else host}:{bound}")
                 await stop.wait()

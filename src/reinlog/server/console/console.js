@@ -3,7 +3,9 @@ const parse = (html) => Object.assign(document.createElement("template"), { inne
 
 function localise(root) {
   for (const time of root.querySelectorAll("time")) {
-    time.textContent = new Date(time.dateTime).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
+    const date = new Date(time.dateTime);
+    time.textContent = date.toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
+    time.title = date.toString();
   }
   return root;
 }
