@@ -10,7 +10,6 @@ import json
 import re
 import sys
 import tempfile
-import time
 from collections import Counter
 
 from reinlog import Agent
@@ -134,8 +133,6 @@ async def measure(settings):
     solved, tokens = 0, Counter()
     with tempfile.TemporaryDirectory() as folder:
         async with Agent(**settings, system=SYSTEM, max_tokens=96, max_turns=8, store=folder) as agent:
-            await agent.prepare()
-            started = time.perf_counter()
             for task, verify in TASKS:
                 model = settings["model"]
                 async for event in agent.stream(task, deps=verify):
@@ -144,11 +141,11 @@ async def measure(settings):
                     model = event.model if event.type == "routed" else model
                     tokens[model] += event.usage.prompt + event.usage.output if event.type == "model_replied" else 0
                 solved += verify(event.result or "") is True
-    return f"{solved} | {tokens[SMALL]:,} | {tokens[LARGE]:,} | {time.perf_counter() - started:.0f}"
+    return f"{solved} | {tokens[SMALL]:,} | {tokens[LARGE]:,}"
 
 
 if __name__ == "__main__":
-    print(f"| | right of {len(TASKS)} | tokens on 360M | tokens on 1.7B | seconds |\n|---|---|---|---|---|")
+    print(f"| | right of {len(TASKS)} | tokens on 360M | tokens on 1.7B |\n|---|---|---|---|")
     for name, settings in CONDITIONS.items():
         if name in sys.argv or len(sys.argv) == 1:
             print(f"| {name} | {asyncio.run(measure(settings))} |", flush=True)

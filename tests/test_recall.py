@@ -172,7 +172,7 @@ async def test_after_a_summary_what_it_removed_can_be_recalled_and_notes_are_sti
     assert "AO-01" in text_of(provider.requests[-1]["messages"][0])
     await agent.run("ma giam gia cua toi? chinh sach doi tra?", session_id="s")
     assert "XYZ789" in last_message(provider) and "14 ngày" in last_message(provider)
-    assert await replay(await recording(), offline(agent)) is None
+    assert await replay(await recording(), offline(agent).setup) is None
 
 
 async def test_notes_are_small_and_can_be_deleted(make_agent):
@@ -213,7 +213,7 @@ async def test_embeddings_count_against_the_runs_cap_and_replay_for_free(
         result.total_cost_usd, abs=1e-12
     )
     provider.embeddings.requests.clear()
-    assert (await replay(await recording(), offline(agent)), provider.embeddings.requests) == (None, [])
+    assert (await replay(await recording(), offline(agent).setup), provider.embeddings.requests) == (None, [])
 
 
 async def test_a_cap_of_zero_spends_nothing_on_embeddings_and_a_cap_needs_their_price(

@@ -17,6 +17,7 @@ from reinlog.tools.attachments import Prepared
 from reinlog.tools.definition import Assessment, Tool
 from reinlog.tools.outcome import Outcome
 
+_SHORTEST_RESULT_BYTES = 400  # clipped as far as it goes, with its note and its frame
 # A result; or the way in which the run ends for now, with the call left open for a resume.
 Job = Callable[["Children", str], Awaitable[Outcome | ev.RunEnded]]
 
@@ -63,7 +64,11 @@ class Children:
         child_id = sha256(f"{state.start.nonce}:{call_id}:{key}".encode()).hexdigest()[:16]
         if (known := state.children.get(child_id)) and known.is_finished:
             return known.report
-        price, context = self.router.model.tariff.now(), state.ledger.last_context + WRAP_UP_EXTRA_TOKENS
+        price, results = (
+            self.router.model.tariff.now(),
+            _SHORTEST_RESULT_BYTES * (len(state.history.unseen()) + len(state.open)),
+        )
+        context = state.ledger.last_context + results + WRAP_UP_EXTRA_TOKENS
         # After a critic, the parent already has its answer.
         self.account.kept = price.worst_case(context, MIN_MAX_TOKENS) if price and call_id else 0
         session.record(start := ev.ChildStarted(child_id, assignment.role, assignment.name, call_id))
