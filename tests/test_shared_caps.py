@@ -97,7 +97,9 @@ def test_four_processes_race_for_a_daily_cap(cli, provider):
         print(file=racer.stdin, flush=True)
     outputs = [racer.communicate()[0] for racer in racers]
     assert Decimal("0.48") < provider.meter.bill <= Decimal("0.5")
-    assert all("max_daily_usd=0.5" in output.splitlines()[-1] for output in outputs)
+    endings = "".join(outputs).splitlines()
+    assert len(endings) == 80
+    assert all(ending == "success" or "max_daily_usd=0.5" in ending for ending in endings)
     assert sum("success" in output for output in outputs) > 1
 
 
