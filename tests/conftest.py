@@ -5,6 +5,7 @@ import sys
 
 import pytest
 from double import Provider
+from services import Postgres, Redis
 
 from reinlog import Agent, ConfigError, Memory
 from reinlog.memory.embedding.local import LocalEmbedder
@@ -15,8 +16,36 @@ MODELS = {"anthropic": "claude-sonnet-5-6", "openai": "openai:claude-sonnet-5-6"
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--store", choices=["postgres", "redis"], help="the default store for every test")
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    with Postgres(needs_vectors=True) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def redis_server():
+    with Redis() as server:
+        yield server
+
+
+@pytest.fixture
+def new_store(request, tmp_path):
+    """The location of an empty store of this kind."""
+
+    def make(kind):
+        if kind == "sqlite":
+            return str(tmp_path / f"{os.urandom(4).hex()}.db")
+        return request.getfixturevalue(f"{kind}_server").new_store()
+
+    return make
+
+
 @pytest.fixture(autouse=True)
-def isolated(tmp_path, monkeypatch):
+def isolated(request, new_store, tmp_path, monkeypatch):
     """No test sees this machine's keys, endpoints, store or home folder."""
     for name in list(os.environ):
         if name.upper().startswith(("ANTHROPIC_", "OPENAI_", "REINLOG_")):
@@ -25,6 +54,8 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
     monkeypatch.chdir(tmp_path)
+    if kind := request.config.getoption("store"):
+        monkeypatch.setenv("REINLOG_STORE", new_store(kind))
 
 
 @pytest.fixture

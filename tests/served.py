@@ -59,7 +59,8 @@ class StrictClient(anthropic.AsyncAnthropic):
 
 
 class Server:
-    def __init__(self, provider):
+    def __init__(self, provider, command="serve"):
+        self.command = command
         self.port, self.process, self._clients = free_port(), None, []
         self.url = f"http://127.0.0.1:{self.port}"
         self.environment = {
@@ -77,7 +78,17 @@ class Server:
 
     async def start(self, *arguments):
         self.arguments = arguments or self.arguments
-        command = [sys.executable, "-W", "error", "-m", "reinlog", "serve", "--port", str(self.port), *self.arguments]
+        command = [
+            sys.executable,
+            "-W",
+            "error",
+            "-m",
+            "reinlog",
+            self.command,
+            "--port",
+            str(self.port),
+            *self.arguments,
+        ]
         with self.log.open("a") as log:
             self.process = subprocess.Popen(
                 command, env=os.environ | self.environment, stdout=subprocess.PIPE, stderr=log, text=True

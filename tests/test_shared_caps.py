@@ -115,7 +115,7 @@ async def test_a_daily_cap_counts_subagents_deleted_sessions_and_embeddings_but_
         await agent.delete("s")
     assert (result.subtype, Decimal("0.15") < provider.meter.bill <= Decimal("0.2")) == ("error_max_budget_usd", True)
     assert (await make_agent(name="night shift", **settings).run("go")).tool_calls[0].status == "ok"
-    monkeypatch.setattr("reinlog.journal.daily._today", lambda: "2999-01-01")
+    monkeypatch.setattr("reinlog.journal.daily.today", lambda days_ago=0: "2999-01-01")
     assert (await agent.run("go")).tool_calls[0].status == "ok"
 
 

@@ -1,15 +1,12 @@
 import os
-import shutil
 import sqlite3
-import subprocess
-import tempfile
-import time
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 
 import psycopg
 import pytest
-from helpers import free_port, program, serving, use_tool, use_tools
+from helpers import free_port, use_tool, use_tools
+from services import Postgres
 
 from reinlog import Agent, ConfigError
 from reinlog.testing import ScriptedModel, call
@@ -25,35 +22,9 @@ GRANT ALL ON orders, counter TO app"""
 @pytest.fixture(scope="session")
 def postgres():
     """A real server, whose role `app` could write if the tool let it."""
-    folders = sorted(Path("/usr/lib/postgresql").glob("*/bin"))
-    initdb, server, port = program("initdb", *folders), program("postgres", *folders), free_port()
-    account = {"user": "nobody"} if os.geteuid() == 0 else {}  # Postgres refuses to run as root
-    with tempfile.TemporaryDirectory() as data:
-        if account:
-            shutil.chown(data, **account)
-        subprocess.run(
-            [initdb, "-D", data, "-U", "boss", "-A", "trust", "-E", "UTF8", "--no-sync"],
-            check=True,
-            capture_output=True,
-            cwd=data,
-            **account,
-        )
-        with serving(
-            [server, "-D", data, "-p", str(port), "-h", "127.0.0.1", "-k", ""],
-            port,
-            cwd=data,
-            stderr=subprocess.DEVNULL,
-            **account,
-        ):
-            for _ in range(200):
-                with (
-                    suppress(psycopg.OperationalError),
-                    psycopg.connect(f"postgresql://boss@127.0.0.1:{port}/postgres") as db,
-                ):
-                    db.execute(TABLES + ROLES)
-                    break
-                time.sleep(0.05)
-            yield lambda role="app:app-pass%2Fword": f"postgresql://{role}@127.0.0.1:{port}/postgres"
+    with Postgres() as server:
+        server.run(TABLES + ROLES)
+        yield lambda role="app:app-pass%2Fword": f"postgresql://{role}@127.0.0.1:{server.port}/postgres"
 
 
 @pytest.fixture(params=["sqlite", "postgres"])

@@ -11,35 +11,11 @@ from double import use
 from helpers import lookup
 
 from reinlog import StoreError, tool
-from reinlog.errors import StaleOwnerError
-from reinlog.events import UserMessage
-from reinlog.journal import Tally, open_store
-
-TALLY = Tally("running", "", 0, None)
-CLAIM = {"user": None, "agent": None, "create": True, "wait": 0, "on_mail": lambda: None}
 
 
 def sql(statement, path="journal.db"):
     with closing(sqlite3.connect(path, isolation_level=None)) as db:
         return db.execute(statement).fetchall()
-
-
-@pytest.fixture
-async def store():
-    store = open_store("journal.db")
-    yield store
-    await store.close()
-
-
-async def test_an_append_is_fenced_and_can_be_repeated(store):
-    lease, events = await store.claim("s", **CLAIM), [UserMessage("a", seq=1), UserMessage("b", seq=2)]
-    await store.append(lease, events[:1], TALLY)
-    await store.append(lease, events, TALLY)
-    sql("UPDATE sessions SET epoch = epoch + 1")
-    with pytest.raises(StaleOwnerError):
-        await store.append(lease, [UserMessage("c", seq=3)], TALLY)
-    assert (await store.events("s"), await store.events("s", after=1)) == (events, events[1:])
-    await store.release(lease)
 
 
 async def test_a_stale_owner_calls_neither_a_tool_nor_the_model(make_agent, provider):
@@ -51,15 +27,6 @@ async def test_a_stale_owner_calls_neither_a_tool_nor_the_model(make_agent, prov
 
     result = await make_agent(taken_over, tools=[tool(lambda: ran.append(1), name="act")], store="journal.db").run("go")
     assert ("taken over" in result.errors[0], ran, len(provider.requests)) == (True, [], 1)
-
-
-async def test_a_blob_is_read_only_by_a_session_that_stored_it(store):
-    mine, other = await store.claim("mine", **CLAIM), await store.claim("other", **CLAIM)
-    digest = await store.put_blob(mine, b"data")
-    assert await store.get_blob("mine", digest) == b"data"
-    with pytest.raises(StoreError, match="no stored content"):
-        await store.get_blob("other", digest)
-    await asyncio.gather(store.release(mine), store.release(other))
 
 
 async def test_a_lock_held_elsewhere_is_waited_for_without_blocking_the_loop(make_agent):

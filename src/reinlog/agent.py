@@ -8,6 +8,7 @@ from collections.abc import AsyncGenerator, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self, TypedDict, TypeVar, Unpack
 
 from reinlog.checks import check_id, convert_setting
@@ -50,7 +51,8 @@ class Agent(Settings):
 
     def __post_init__(self) -> None:
         self._store = open_store(self.store)
-        self.setup = assemble(self, self._store.file)  # for reinlog's own layers above this one
+        file = self._store.location if isinstance(self._store.location, Path) else None
+        self.setup = assemble(self, file)  # for reinlog's own layers above this one
 
     def __setattr__(self, name: str, value: object) -> None:
         if "setup" in vars(self) and name in self.__dataclass_fields__ and name not in _ADJUSTABLE:
@@ -123,7 +125,7 @@ class Agent(Settings):
     async def delete_user(self, user: str) -> int:
         """Remove a user's sessions and their private memory. Says how many sessions there were."""
         await self._store.open()
-        return await erasure.delete_user(self._store, user, self.memory.options.file if self.memory else None)
+        return await erasure.delete_user(self._store, user, self.memory.options.location if self.memory else None)
 
     async def prepare(self) -> None:
         """Check the key and databases, load a local model and start MCP servers. Every run does this first."""

@@ -1,13 +1,16 @@
-"""`reinlog serve`."""
+"""`reinlog serve` and `reinlog worker`."""
 
 import asyncio
 import gc
 import logging
+import os
 import resource
 import signal
+from collections.abc import Sequence
 from contextlib import aclosing, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter, validators
 
@@ -18,57 +21,98 @@ from reinlog.cli.terminal import say
 from reinlog.errors import ConfigError
 from reinlog.models.endpoint import read_environment
 
+if TYPE_CHECKING:
+    from reinlog.server.services import Services
 
-def serve(
-    *agent_files: Path,
-    port: int = 8400,
-    host: str = "127.0.0.1",
-    defaults: Path | None = None,
-    model: str | None = None,
-    base_url: str | None = None,
-    allow_host: list[str] | None = None,
-    webhook: str | None = None,
-    workspaces: Path | None = None,
-    max_runs: Annotated[int, Parameter(validator=validators.Number(gte=1))] = 100,
-    drain_seconds: Annotated[float, Parameter(validator=validators.Number(gte=0))] = 30,
-    new_key: bool = False,
-    store: StoreFlag = None,
-) -> None:
+
+@Parameter(name="*")
+@dataclass
+class Flags:
+    host: str = "127.0.0.1"
+    """Loopback by default."""
+    defaults: Path | None = None
+    """An agent file with the endpoint, prices, limits, rules and hooks for the agents that clients create."""
+    model: str | None = None
+    """Outranks the agent files' model. A local: one is then open to clients too."""
+    base_url: str | None = None
+    """A gateway's address."""
+    allow_host: list[str] | None = None
+    """A private host that clients' agents may reach, such as http://10.0.0.5:8080. Can be repeated."""
+    webhook: str | None = None
+    """A URL to tell when a run ends or needs a person. It needs REINLOG_WEBHOOK_SECRET."""
+    workspaces: Path | None = None
+    """The folder for sessions' workspaces; by default beside the store."""
+    max_runs: Annotated[int, Parameter(validator=validators.Number(gte=1))] = 100
+    """How many run at once, 100 by default. The rest wait."""
+    drain_seconds: Annotated[float, Parameter(validator=validators.Number(gte=0))] = 30
+    """How long runs get after SIGTERM, 30 by default."""
+    temporal: str | None = None
+    """HOST:PORT[/NAMESPACE] of the Temporal that hands runs to workers; else REINLOG_TEMPORAL."""
+    store: StoreFlag = None
+    records: str | None = None
+    """A file or Postgres for agents, schedules and keys, beside a Redis store; else REINLOG_RECORDS."""
+
+
+def serve(*agent_files: Path, port: int = 8400, new_key: bool = False, flags: Flags | None = None) -> None:
     """Serve agents to the Anthropic SDK, with schedules and a web console.
 
     Args:
         agent_files: Agents to serve, beside those that clients create.
         port: 8400 by default; 0 takes a free one.
-        host: Loopback by default.
-        defaults: An agent file with the endpoint, prices, limits, rules and hooks for the agents that clients create.
-        model: Outranks the agent files' model. A local: one is then open to clients too.
-        base_url: A gateway's address.
-        allow_host: A private host that clients' agents may reach, such as http://10.0.0.5:8080. Can be repeated.
-        webhook: A URL to tell when a run ends or needs a person. It needs REINLOG_WEBHOOK_SECRET.
-        workspaces: The folder for sessions' workspaces; by default beside the store.
-        max_runs: How many run at once, 100 by default. The rest wait.
-        drain_seconds: How long runs get after SIGTERM, 30 by default.
         new_key: Replace the generated key, if REINLOG_API_KEY is not set.
     """
-    require_extra("server", "cronsim", "prometheus_client")
-    from reinlog.server.app import listening
+    _run(agent_files, flags or Flags(), port, is_worker=False, new_key=new_key)
+
+
+def worker(*agent_files: Path, port: int = 0, flags: Flags | None = None) -> None:
+    """Run the sessions of servers that were started with --temporal. Give it the same files and flags.
+
+    Args:
+        agent_files: As for the servers.
+        port: For /health and /metrics; a free one by default.
+    """
+    _run(agent_files, flags or Flags(), port, is_worker=True, new_key=False)
+
+
+def _services(agent_files: Sequence[Path], flags: Flags, is_worker: bool) -> "Services":
     from reinlog.server.options import Options
     from reinlog.server.services import Services
 
     environment = read_environment()
     options = Options(
         files=agent_files,
-        defaults=defaults,
-        overrides={key: value for key, value in (("model", model), ("base_url", base_url)) if value},
-        store=store or _common_store([*agent_files, *filter(None, [defaults])]),
-        workspaces=workspaces,
-        allowed_hosts=allow_host or (),
-        max_runs=max_runs,
-        drain_seconds=drain_seconds,
-        webhook_url=webhook,
+        defaults=flags.defaults,
+        overrides={key: value for key, value in (("model", flags.model), ("base_url", flags.base_url)) if value},
+        store=flags.store or _common_store([*agent_files, *filter(None, [flags.defaults])]),
+        records=flags.records or os.environ.get("REINLOG_RECORDS"),
+        temporal=flags.temporal or os.environ.get("REINLOG_TEMPORAL"),
+        workspaces=flags.workspaces,
+        allowed_hosts=flags.allow_host or (),
+        max_runs=flags.max_runs,
+        drain_seconds=flags.drain_seconds,
+        webhook_url=flags.webhook,
         api_key=environment.get("REINLOG_API_KEY", "").strip(),
         webhook_secret=environment.get("REINLOG_WEBHOOK_SECRET", "").strip(),
+        temporal_key=environment.get("TEMPORAL_API_KEY", "").strip(),
     )
+    if not options.temporal:
+        if is_worker:
+            raise ConfigError(
+                "A worker needs --temporal ADDRESS. Without Temporal, `reinlog serve` runs sessions itself."
+            )
+        return Services(options)
+    require_extra("temporal", "temporalio", "psycopg")
+    from reinlog.server.fleet.member import Member
+    from reinlog.server.fleet.worker import Runner
+
+    return Runner(options) if is_worker else Member(options)
+
+
+def _run(agent_files: Sequence[Path], flags: Flags, port: int, *, is_worker: bool, new_key: bool) -> None:
+    require_extra("server", "cronsim", "prometheus_client")
+    from reinlog.server.app import listening
+
+    host = flags.host
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     with suppress(ValueError, OSError):  # each stream and each model call is a socket
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
@@ -77,9 +121,9 @@ def serve(
         stop = asyncio.Event()
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        async with aclosing(Services(options)) as services:
+        async with aclosing(_services(agent_files, flags, is_worker)) as services:
             await services.open()
-            if key := await services.keys.set_up(options.api_key, renew=new_key):
+            if key := await services.keys.set_up(services.options.api_key, renew=new_key):
                 say(f"The API key, which is shown only this once: {key}", "bold")
             # A full collection stops every stream, so it leaves out what lives for good, and comes less often.
             gc.freeze()

@@ -10,6 +10,7 @@ from typing import Any, TextIO
 import msgspec
 
 from reinlog.events import Call, encode
+from reinlog.journal.location import shown
 from reinlog.text import one_line
 
 # Escape sequences in a model's or a tool's text must not drive the terminal.
@@ -38,7 +39,7 @@ def describe_call(call: Call, width: int = 100) -> str:
 
 def command_line(*words: str, store: object) -> str:
     """A command for the user to copy. It names the store unless that is the default one."""
-    return shlex.join(["reinlog", *words, *(["--store", str(store)] if store else [])])
+    return shlex.join(["reinlog", *words, *(["--store", shown(store)] if store else [])])
 
 
 def say(text: str, style: str = "", *, to: TextIO | None = None, end: str = "\n") -> None:

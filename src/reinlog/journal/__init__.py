@@ -1,11 +1,14 @@
 """Where sessions are kept."""
 
 import os
-from contextlib import suppress
 from pathlib import Path
 
+from reinlog.checks import require_extra
 from reinlog.errors import ConfigError
-from reinlog.journal.sqlite import SqliteStore
+from reinlog.journal.backend import Backend
+from reinlog.journal.file import SqliteFile
+from reinlog.journal.location import DEFAULT_FOLDER, Url, locate
+from reinlog.journal.sql import SqlStore
 from reinlog.journal.store import LINEAGE, DailyUse, Erasure, Lease, SessionInfo, SpendKey, Spent, Store, Tally
 
 __all__ = [
@@ -19,26 +22,29 @@ __all__ = [
     "Spent",
     "Store",
     "Tally",
+    "open_backend",
     "open_store",
-    "store_file",
 ]
-
-DEFAULT_FOLDER = ".reinlog"
 
 
 def open_store(location: str | os.PathLike[str] | None = None) -> Store:
-    """The store at a path or URL; else at REINLOG_STORE; else in ./.reinlog/. No file is touched until first use."""
-    return SqliteStore(store_file(location))
+    """The store at a path or URL; else at REINLOG_STORE; else in ./.reinlog/. Nothing is touched until first use."""
+    if isinstance(place := locate(location), Url) and place.is_redis:
+        require_extra("redis", "redis")
+        from reinlog.journal.redis import RedisStore
+
+        return RedisStore(place)
+    return SqlStore(open_backend(place))
 
 
-def store_file(location: str | os.PathLike[str] | None) -> Path:
-    text = os.fspath(location or os.environ.get("REINLOG_STORE") or DEFAULT_FOLDER + "/")
-    scheme, is_url, rest = text.partition("://")
-    if is_url and scheme != "sqlite":
-        # The rest of the URL may hold a password.
-        raise ConfigError(f"store: {scheme}:// is not supported. Give a file path or sqlite:///PATH.")
-    path = Path(rest.removeprefix("/") if is_url else text).expanduser()
-    with suppress(OSError):  # an unreachable path gets its message when the store is opened
-        if text.endswith("/") or path.is_dir():
-            path /= "journal.db"
-    return Path(os.path.realpath(path))
+def open_backend(place: Path | Url) -> Backend:
+    if isinstance(place, Path):
+        return SqliteFile(place)
+    if place.is_redis:
+        raise ConfigError(
+            "Redis holds only sessions. Give memory a store of its own, and a server --records: a file or Postgres."
+        )
+    require_extra("postgres", "psycopg")
+    from reinlog.journal.postgres import Postgres
+
+    return Postgres(place)

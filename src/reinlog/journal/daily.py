@@ -1,38 +1,47 @@
-"""Daily caps in the embedded store: what an agent has used today, and holding more."""
+"""Daily caps: what an agent has used today, and holding more."""
 
-import sqlite3
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
 
-from reinlog.journal.presence import Presence
+from reinlog.journal.backend import Connection, Owners
 from reinlog.journal.store import LINEAGE, DailyUse, Lease
 
-_OF_AGENT = f"instr('{LINEAGE}' || agent || '{LINEAGE}', '{LINEAGE}' || :agent || '{LINEAGE}')"
+_OF_AGENT = f"instr('{LINEAGE}' || agent || '{LINEAGE}', '{LINEAGE}' || :agent || '{LINEAGE}') > 0"
 
 
-def _today() -> str:
-    return time.strftime("%Y-%m-%d", time.gmtime())
+class Hold(NamedTuple):
+    day: str
+    agent: str
+    amount: int
+    owner: str
 
 
-def use(db: sqlite3.Connection, presence: Presence, lease: Lease, agent: str) -> DailyUse:
-    given = {"day": _today(), "agent": agent, "session": lease.key}
-    # Holds first: one that settles between the two reads is then counted twice, and not missed.
-    holds = db.execute(f"SELECT day, amount, owner FROM holds WHERE session != :session AND {_OF_AGENT}", given)
-    held = holds.fetchall()
-    spent = db.execute(f"SELECT cost + unconfirmed FROM spend WHERE day = :day AND {_OF_AGENT}", given).fetchall()
-    alive = {owner for owner in {row[2] for row in held} if owner == presence.token or presence.is_alive(owner)}
+def today(days_ago: int = 0) -> str:
+    return time.strftime("%Y-%m-%d", time.gmtime(time.time() - days_ago * 86_400))
+
+
+def count(held: list[Hold], spent: Iterable[int], is_alive: Callable[[str], bool]) -> DailyUse:
+    alive, day = set(filter(is_alive, {hold.owner for hold in held})), today()
     # A call that began before midnight is paid for on the day when it ends.
-    counted = [amount for day, amount, owner in held if day == given["day"] or owner in alive]
-    return DailyUse(sum(counted) + sum(amount for (amount,) in spent), bool(alive))
+    return DailyUse(
+        sum(hold.amount for hold in held if hold.day == day or hold.owner in alive) + sum(spent), bool(alive)
+    )
 
 
-def hold(
-    db: sqlite3.Connection, presence: Presence, lease: Lease, lineage: str, amount: int, caps: Mapping[str, int]
-) -> bool:
+def use(db: Connection, presence: Owners, lease: Lease, agent: str) -> DailyUse:
+    given = {"day": today(), "agent": agent, "session": lease.key}
+    # Holds first: one that settles between the two reads is then counted twice, and not missed.
+    query = f"SELECT {', '.join(Hold._fields)} FROM holds WHERE session != :session AND {_OF_AGENT}"
+    held = [Hold(*row) for row in db.execute(query, given)]
+    spent = db.execute(f"SELECT cost + unconfirmed FROM spend WHERE day = :day AND {_OF_AGENT}", given).fetchall()
+    return count(held, (row[0] for row in spent), lambda owner: owner == presence.token or presence.is_alive(owner, db))
+
+
+def hold(db: Connection, presence: Owners, lease: Lease, lineage: str, amount: int, caps: Mapping[str, int]) -> bool:
+    db.lock("holds")
     if any(use(db, presence, lease, agent).used + amount > cap for agent, cap in caps.items()):
         return False
-    db.execute("DELETE FROM holds WHERE day < date('now', '-1 day')")
-    db.execute(
-        "INSERT OR REPLACE INTO holds VALUES (?, ?, ?, ?, ?)", (lease.key, _today(), lineage, amount, presence.token)
-    )
+    db.execute("DELETE FROM holds WHERE day < ? OR session = ?", (today(1), lease.key))
+    db.execute("INSERT INTO holds VALUES (?, ?, ?, ?, ?)", (lease.key, today(), lineage, amount, presence.token))
     return True

@@ -9,17 +9,16 @@ import os
 import sqlite3
 import threading
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from reinlog.errors import StoreError
-from reinlog.journal.schema import APPLICATION_ID, FORMAT_VERSION, MIGRATIONS
+from reinlog.journal.backend import Connection, Work
+from reinlog.journal.schema import APPLICATION_ID, FORMAT_VERSION, MIGRATIONS, check_version
 
 T = TypeVar("T")
-Work = Callable[[sqlite3.Connection], T]
 
 LOCK_SECONDS = 30
 _COMMITS_PER_CHECKPOINT = 2000
@@ -27,6 +26,11 @@ _COMMITS_PER_CHECKPOINT = 2000
 
 class _Busy(Exception):
     pass
+
+
+class _Connection(sqlite3.Connection):
+    def lock(self, name: str) -> None:
+        """A writer has the whole file already."""
 
 
 def describe_failure(path: Path, error: Exception) -> StoreError:
@@ -40,7 +44,7 @@ def describe_failure(path: Path, error: Exception) -> StoreError:
     return StoreError(f"Cannot use the store {path}: {getattr(error, 'strerror', None) or error}. {advice}")
 
 
-def _shrink(connection: sqlite3.Connection) -> None:
+def _shrink(connection: Connection) -> None:
     free, pages = connection.execute("SELECT * FROM pragma_freelist_count, pragma_page_count").fetchone()
     if free > pages / 4:
         connection.execute("VACUUM")
@@ -53,7 +57,9 @@ class Database:
         self._lock = threading.Lock()
         self._commits = self._flushed = 0
         self._disk = ThreadPoolExecutor(1, thread_name_prefix="reinlog-disk")
-        self._connection = sqlite3.connect(path, timeout=LOCK_SECONDS, isolation_level=None, check_same_thread=False)
+        self._connection = sqlite3.connect(
+            path, timeout=LOCK_SECONDS, isolation_level=None, check_same_thread=False, factory=_Connection
+        )
         try:
             self._migrate()
         except BaseException:
@@ -66,12 +72,7 @@ class Database:
         ).fetchone()
         if tables and application != APPLICATION_ID:
             raise StoreError(f"Cannot use the store {self._path}: it is another program's database.")
-        if version > FORMAT_VERSION:
-            raise StoreError(
-                f"The store {self._path} has format version {version}, newer than this reinlog's "
-                f"({FORMAT_VERSION}). Upgrade reinlog to open it."
-            )
-        return int(version)
+        return check_version(self._path, version)
 
     def _migrate(self) -> None:
         connection = self._connection
@@ -104,7 +105,7 @@ class Database:
     async def read(self, work: Work[T], *, bulk: bool = False) -> T:
         return await self._patiently(work, False, bulk)
 
-    async def write(self, work: Work[T], *, bulk: bool = False, flush: bool = False) -> T:
+    async def write(self, work: Work[T], *, bulk: bool = False, flush: bool = False, repeatable: bool = False) -> T:
         """Run `work` in one transaction. It survives a killed process, and with `flush` a power cut too."""
         result = await self._patiently(work, True, bulk)
         if flush:
@@ -126,7 +127,7 @@ class Database:
     def _attempt(self, work: Work[T], writes: bool) -> T:
         if not self._lock.acquire(blocking=False):
             raise _Busy
-        connection = self._connection
+        connection: Any = self._connection
         try:
             if not writes:
                 return work(connection)

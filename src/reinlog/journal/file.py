@@ -5,31 +5,28 @@ import os
 import sqlite3
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from reinlog.errors import SessionError, StoreError
+from reinlog.journal.backend import Backend
 from reinlog.journal.database import Database, describe_failure
 from reinlog.journal.presence import Presence
 
 
-class SqliteFile:
+class SqliteFile(Backend):
     def __init__(self, file: Path) -> None:
-        self.file = file
+        self.file = self.location = file
         self._opening = threading.Lock()
         self._opened: tuple[Database, Presence] | None = None
         self._close: Callable[[], object] = lambda: None
         self._inherited: object = None
         _STORES.add(self)
 
-    def _is_in_use(self) -> bool:
-        return bool(self._opened and self._opened[0].is_busy)
-
     def _before_fork(self) -> None:
         """A SQLite connection must not cross a fork, so an idle store closes, and each side opens its own."""
-        if self._opened and not self._is_in_use():
+        if self._opened and not (self.is_in_use() or self._opened[0].is_busy):
             self._opened = None
             self._close()
 
@@ -38,7 +35,7 @@ class SqliteFile:
         if self._opened and isinstance(self._close, weakref.finalize):
             self._inherited, self._opened = self._close.detach(), None  # not even closing it is safe here
 
-    async def _open(self, *, create: bool = False) -> tuple[Database, Presence]:
+    async def connect(self, *, create: bool = False) -> tuple[Database, Presence]:
         return self._opened or await asyncio.to_thread(self._open_blocking, create)
 
     def _open_blocking(self, create: bool) -> tuple[Database, Presence]:
@@ -59,17 +56,6 @@ class SqliteFile:
                     raise describe_failure(self.file, error) from error
                 self._close = weakref.finalize(self, _close_all, *self._opened)
             return self._opened
-
-    async def rows(self, query: str, values: Sequence[Any], *, may_be_slow: bool = False) -> list[Any]:
-        database, _ = await self._open()
-        return await database.read(lambda db: db.execute(query, values).fetchall(), bulk=may_be_slow)
-
-    async def change(self, statement: str, values: Sequence[Any]) -> int:
-        database, _ = await self._open()
-        return await database.write(lambda db: db.execute(statement, values).rowcount)
-
-    async def open(self) -> None:
-        await self._open(create=True)
 
     async def close(self) -> None:
         if self._opened:

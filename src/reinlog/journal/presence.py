@@ -26,7 +26,7 @@ class Presence:
         for token in os.listdir(folder):
             self.is_alive(token)
 
-    def is_alive(self, token: str) -> bool:
+    def is_alive(self, token: str, db: object = None) -> bool:
         """Whether the owner still holds its lock. A dead owner's file is removed."""
         path = self._folder / token
         try:

@@ -1,7 +1,9 @@
 """Records that a server keeps beside the journals. The store does not know what is in them."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
+
+from reinlog.journal.backend import Backend
 
 
 class Row(NamedTuple):
@@ -50,14 +52,8 @@ _INSERT = (
 _UPDATE = f"UPDATE resources SET {', '.join(f'{name} = ?' for name in _WRITTEN)} WHERE id = ? AND revision = ?"
 
 
-class Sql(Protocol):
-    async def rows(self, query: str, values: Sequence[Any], *, may_be_slow: bool = False) -> list[Any]: ...
-
-    async def change(self, statement: str, values: Sequence[Any]) -> int: ...
-
-
 class Resources:
-    def __init__(self, sql: Sql) -> None:
+    def __init__(self, sql: Backend) -> None:
         self._sql = sql
 
     async def get(self, row_id: str) -> Row | None:
@@ -78,3 +74,6 @@ class Resources:
 
     async def remove(self, row_id: str) -> None:
         await self._sql.change("DELETE FROM resources WHERE id = ?", [row_id])
+
+    async def remove_those_of(self, session_id: str) -> None:
+        await self._sql.change("DELETE FROM resources WHERE session = ?", [session_id])

@@ -1,5 +1,6 @@
-"""The SQLite tables, as migrations that are only ever appended to."""
+"""The tables, as migrations that are only ever appended to. Postgres gets them through `dialect`."""
 
+from reinlog.errors import StoreError
 from reinlog.journal.store import SpendKey, Spent
 
 APPLICATION_ID = int.from_bytes(b"rnlg")
@@ -19,6 +20,7 @@ MIGRATIONS = [
             epoch INTEGER NOT NULL DEFAULT 0, owner TEXT, expires_at INTEGER, parent INTEGER,
             words TEXT NOT NULL DEFAULT '')""",
         "CREATE INDEX sessions_by_parent ON sessions (parent) WHERE parent IS NOT NULL",
+        "CREATE INDEX sessions_by_user ON sessions (user) WHERE user IS NOT NULL",
         "CREATE INDEX sessions_by_expiry ON sessions (expires_at) WHERE expires_at IS NOT NULL",
         "CREATE TABLE events (id INTEGER PRIMARY KEY, body TEXT NOT NULL)",
         "CREATE TABLE inbox (id INTEGER PRIMARY KEY AUTOINCREMENT, session INTEGER NOT NULL, body TEXT NOT NULL)",
@@ -71,6 +73,16 @@ MIGRATIONS = [
 ]
 FORMAT_VERSION = len(MIGRATIONS)
 
-_SUMS = ", ".join(f"{name} = {name} + excluded.{name}" for name in Spent._fields)
+_SUMS = ", ".join(f"{name} = spend.{name} + excluded.{name}" for name in Spent._fields)
 _SLOTS = ", ".join("?" for _ in SpendKey._fields + Spent._fields)
-ADD_SPEND = f"INSERT INTO spend VALUES ({_SLOTS}) ON CONFLICT DO UPDATE SET {_SUMS}"
+INSERT_SPEND = f"INSERT INTO spend VALUES ({_SLOTS})"
+ADD_SPEND = f"{INSERT_SPEND} ON CONFLICT ({', '.join(SpendKey._fields)}) DO UPDATE SET {_SUMS}"
+
+
+def check_version(store: object, version: int) -> int:
+    if version > FORMAT_VERSION:
+        raise StoreError(
+            f"The store {store} has format version {version}, newer than this reinlog's "
+            f"({FORMAT_VERSION}). Upgrade reinlog to open it."
+        )
+    return version

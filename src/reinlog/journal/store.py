@@ -8,10 +8,11 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from msgspec import Struct
+from msgspec import DecodeError, Struct
 
-from reinlog.events import JournalEvent, Mail
-from reinlog.journal.resources import Resources
+from reinlog.errors import StoreError
+from reinlog.events import JournalEvent, Mail, decode_event
+from reinlog.journal.location import Url
 from reinlog.text import plain
 
 LINEAGE = " > "  # spend is kept under a subagent's name after those of the agents above it
@@ -92,6 +93,13 @@ class SessionInfo(Struct, frozen=True):
     parent: str | None = None
 
 
+def read_events(store: object, session_id: str, bodies: Iterable[bytes]) -> list[JournalEvent]:
+    try:
+        return list(map(decode_event, bodies))
+    except DecodeError as error:
+        raise StoreError(f"Session {session_id!r} in {store} has a damaged event: {error}.") from error
+
+
 class Erasure(NamedTuple):
     """Memories whose session has been deleted."""
 
@@ -99,16 +107,30 @@ class Erasure(NamedTuple):
     store: str
 
 
+class Copy(NamedTuple):
+    """All that a store keeps of one session, on its way to another store."""
+
+    info: SessionInfo
+    expires_at: int | None
+    events: list[JournalEvent]
+    mail: list[Mail]
+    blobs: dict[str, bytes]
+    links: list[Erasure]
+
+    @property
+    def tally(self) -> Tally:
+        info = self.info
+        return Tally(
+            info.status.replace("interrupted", "running"), info.title, info.turns, info.cost_usd, (), self.expires_at
+        )
+
+
 class Store(Protocol):
     @property
-    def file(self) -> Path | None:
-        """The file that holds the store. Tools are kept from it, and from its companions `FILE-*`."""
+    def location(self) -> Path | Url: ...
 
     async def open(self) -> None:
         """Create or check the store now, and not at its first use."""
-
-    @property
-    def resources(self) -> Resources: ...
 
     async def create(
         self, session_id: str, *, user: str | None, agent: str | None, mail: Sequence[Mail], blobs: Sequence[bytes]
@@ -133,6 +155,9 @@ class Store(Protocol):
         """
 
     async def release(self, lease: Lease) -> None: ...
+
+    async def evict(self, session_id: str) -> None:
+        """Fence off the owner of a session and of its children, even if it is alive."""
 
     async def append(
         self, lease: Lease, events: Sequence[JournalEvent], tally: Tally, *, mail_upto: int = 0, flush: bool = False
@@ -197,5 +222,16 @@ class Store(Protocol):
     async def erasures(self) -> list[Erasure]: ...
 
     async def erased(self, done: Sequence[Erasure]) -> None: ...
+
+    async def session_ids(self) -> list[str]:
+        """Children too, the oldest first."""
+
+    async def copy_out(self, session_id: str) -> Copy: ...
+
+    async def copy_in(self, copy: Copy) -> None:
+        """All or nothing. If the session exists, do nothing."""
+
+    async def copy_spend_in(self, spend: Sequence[tuple[SpendKey, Spent]]) -> None:
+        """Totals that exist are left as they are."""
 
     async def close(self) -> None: ...

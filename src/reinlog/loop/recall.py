@@ -24,7 +24,7 @@ class Recollection:
 
     async def link(self) -> None:
         session = self._session
-        await session.store.link_memory(session.lease, self._state.start.nonce, str(self._memory.options.file))
+        await session.store.link_memory(session.lease, self._state.start.nonce, str(self._memory.options.location))
 
     def view(self) -> Memory:
         state = self._state

@@ -11,6 +11,7 @@ from reinlog.budget.ledger import Caps
 from reinlog.checks import convert_pattern, convert_setting, duration_ms
 from reinlog.errors import ConfigError
 from reinlog.events import Definition, Json, Notice, RunEnded
+from reinlog.journal.location import Url, locate
 from reinlog.loop.lineup import resolve_lineup
 from reinlog.loop.output import Output
 from reinlog.policy.hooks import Hooks
@@ -55,6 +56,7 @@ class Setup:
         rule = settings.escalate_if
         self.escalate_if = rule if rule is None or callable(rule) else convert_pattern("escalate_if", rule)
         self.first_route = (0, 0)  # the rung and the fallback that a prompt starts on
+        secrets += store.secrets if isinstance(store := locate(settings.store), Url) else []
         secrets += self.memory.options.secrets if self.memory else []
         self.redact: Redactor = Redactor([*secrets, *settings.secrets, *self.toolbox.secrets])
         self.redact = self.redact | parent.redact if parent else self.redact

@@ -16,6 +16,7 @@ from reinlog.budget.meter import Meter
 from reinlog.budget.spend import spent_on_embedding
 from reinlog.errors import ConfigError, EmbeddingError, VectorsError
 from reinlog.events import EmbeddingCharged
+from reinlog.journal import open_backend
 from reinlog.memory.arrays import Floats, packed
 from reinlog.memory.drafts import digest_of
 from reinlog.memory.embedding.base import Embedder
@@ -26,7 +27,7 @@ from reinlog.memory.search.cues import main_points
 from reinlog.memory.search.filters import Filter
 from reinlog.memory.search.query import Query
 from reinlog.memory.search.searcher import Meaning, Ranked, Scope, Search
-from reinlog.memory.shelf import EMBEDDED, SHARED, Draft, Head, Recorded, Shelf, Space, Stored
+from reinlog.memory.shelf import SHARED, Draft, Head, Recorded, Shelf, Space, Stored
 from reinlog.memory.shelf.values import check_dimensions, other_embedder
 from reinlog.memory.vectors.mirror import Mirror
 
@@ -51,7 +52,7 @@ def hit_of(stored: Stored, space: Space, score: float = 0) -> Hit:
 class Engine:
     def __init__(self, options: Options) -> None:
         self._options = options
-        self.shelf = Shelf(options.file)
+        self.shelf = Shelf(open_backend(options.location))
         self.mirror, self._cache = Mirror(self.shelf), Cache(self.shelf)
         self._embedders: dict[str, Embedder] = {}
         if options.is_users_cap and (unpriced := self.unpriced_embedder()):
@@ -81,7 +82,10 @@ class Engine:
         """The embedder and the place of vectors: as they were set, which must be as the store has them."""
         embedder, vectors = self._options.embedder, self._options.vectors
         if recorded is None:
-            return DEFAULT_EMBEDDER if embedder == AUTO else embedder, EMBEDDED if vectors == AUTO else vectors
+            return (
+                DEFAULT_EMBEDDER if embedder == AUTO else embedder,
+                self.shelf.own_vectors if vectors == AUTO else vectors,
+            )
         # Text is sent to an endpoint only when asked for by name.
         if embedder != recorded.embedder and (embedder != AUTO or recorded.embedder.startswith("openai:")):
             raise other_embedder(recorded.embedder, DEFAULT_EMBEDDER if embedder == AUTO else embedder)

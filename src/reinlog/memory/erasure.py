@@ -7,7 +7,8 @@ from pathlib import Path
 
 from reinlog.checks import check_id
 from reinlog.errors import StoreError
-from reinlog.journal import Store
+from reinlog.journal import Store, open_backend
+from reinlog.journal.location import Url, locate_linked
 from reinlog.memory.shelf import Shelf
 from reinlog.memory.shelf.values import owner_of
 
@@ -16,7 +17,7 @@ from reinlog.memory.shelf.values import owner_of
 async def _erasing(location: str) -> AsyncIterator[Shelf]:
     from reinlog.memory.vectors.mirror import Mirror
 
-    shelf = Shelf(Path(location))
+    shelf = Shelf(open_backend(locate_linked(location)))
     mirror = Mirror(shelf)
     try:
         yield shelf
@@ -35,16 +36,17 @@ async def erase_orphans(store: Store) -> None:
         async with _erasing(location) as shelf:
             await shelf.erase_origins([one.origin for one in here])
         await store.erased(here)
-        if not os.path.exists(location):
+        if "://" not in location and not os.path.exists(location):
             raise StoreError(
                 f"The memory store {location} is gone. If it was moved, it still holds what came from these sessions."
             )
 
 
-async def delete_user(store: Store, user: str, memory_file: Path | None = None) -> int:
+async def delete_user(store: Store, user: str, memory: Path | Url | None = None) -> int:
     """Their sessions, and their private memory in every namespace. Says how many sessions."""
     deleted = await store.delete_user(check_id("user", user) or "")
-    known = {one.store for one in await store.erasures()} | {str(file) for file in (store.file, memory_file) if file}
+    in_sql = [place for place in (store.location, memory) if place and not (isinstance(place, Url) and place.is_redis)]
+    known = {one.store for one in await store.erasures()} | set(map(str, in_sql))
     for location in known:
         async with _erasing(location) as shelf:
             for space in await shelf.spaces():

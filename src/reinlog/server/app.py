@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from aiohttp import web
 
 from reinlog.errors import ConfigError, ReinlogError
-from reinlog.server.api.routes import add_routes
+from reinlog.server.api.routes import add_metrics, add_routes
 from reinlog.server.console.pages import add_console
 from reinlog.server.options import MAX_BODY_BYTES
 from reinlog.server.services import Services
@@ -27,8 +27,10 @@ def make_app(services: Services) -> web.Application:
     app = web.Application(client_max_size=MAX_BODY_BYTES)
     app.router.add_get("/health", health)
     app.on_response_prepare.append(count)
-    add_routes(app, services)
-    add_console(app, services)
+    add_metrics(app, services)
+    if services.serves_clients:
+        add_routes(app, services)
+        add_console(app, services)
     return app
 
 

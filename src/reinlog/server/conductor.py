@@ -4,10 +4,11 @@ import logging
 from typing import TYPE_CHECKING
 
 from reinlog import events as ev
-from reinlog.errors import ConfigError
+from reinlog.errors import ConfigError, StoreError
 from reinlog.loop.intake import Blocked
 from reinlog.loop.ownership import record_failure, run_session
 from reinlog.loop.run import Restart
+from reinlog.loop.setup import Setup
 from reinlog.loop.state import State
 from reinlog.server.records import Served
 from reinlog.server.toolset import WORKER_TOOLS
@@ -52,11 +53,23 @@ async def _run(services: "Services", session: Served) -> State:
         if environment.is_self_hosted:
             await services.work.offer(session)  # a worker can be on its way while the model thinks
         await agent.prepare()
+        if session.has_workspace and not (folder := services.catalogue.workspace_of(session.id)).is_dir():
+            raise ConfigError(
+                f"The session's workspace {folder} is missing. Restore it, or give every worker the same --workspaces."
+            )
         setup = services.catalogue.setup_for(agent, session)
-        state, _ = await run_session(
+        if not session.has_workspace and not environment.is_self_hosted and _may_write(setup):
+            await services.records.set(Served, session.id, has_workspace=True)
+        state, ending = await run_session(
             setup, services.store, session.id, None, user=session.user, deps=None, listener=listen, asked_ns=0
         )
+        if not ending.seq:  # the store failed or the session was taken over, so this state is not the journal's
+            raise StoreError(*ending.errors)
         return state
+
+
+def _may_write(setup: Setup) -> bool:
+    return any(not {"Bash", "Write", "Edit"}.isdisjoint(one.toolbox.by_name) for one in setup.tree())
 
 
 async def _settle(services: "Services", session: Served, state: State, is_stalled: bool) -> bool:

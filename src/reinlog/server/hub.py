@@ -4,6 +4,7 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 
 from reinlog import events as ev
 from reinlog.journal import Store
@@ -110,5 +111,5 @@ class Hub:
 
     def close(self) -> None:
         self._is_closed = True
-        for session_id in self._followers:
-            self.end(session_id)
+        for follower in chain(*self._followers.values()):
+            follower.end()

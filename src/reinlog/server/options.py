@@ -14,7 +14,11 @@ class Options:
     files: Sequence[Path] = ()
     defaults: Path | None = None  # settings for the agents that clients create
     overrides: Json = field(default_factory=dict)  # from flags, for every agent
-    store: str | None = None
+    store: str | None = field(default=None, repr=False)
+    records: str | None = field(
+        default=None, repr=False
+    )  # where agents, schedules and keys are kept, if not in the store
+    temporal: str | None = None
     workspaces: Path | None = None
     allowed_hosts: Sequence[str] = ()  # private ones that clients' agents may reach
     max_runs: int = 100
@@ -22,3 +26,4 @@ class Options:
     webhook_url: str | None = None
     api_key: str | None = field(default=None, repr=False)
     webhook_secret: str | None = field(default=None, repr=False)
+    temporal_key: str | None = field(default=None, repr=False)

@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
+from typing import Any, Protocol
 
 from reinlog.errors import ReinlogError
 from reinlog.events import RestartRequested
@@ -11,6 +12,17 @@ from reinlog.journal import Store
 
 log = logging.getLogger("reinlog.server")
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0
+
+
+class Queue(Protocol):
+    is_draining: bool
+
+    async def wake(self, session_id: str) -> None: ...
+
+    async def unknown(self, ids: list[str]) -> list[str]:
+        """Those that neither run nor wait to."""
+
+    async def drain(self, seconds: float) -> None: ...
 
 
 class RunQueue:
@@ -32,8 +44,8 @@ class RunQueue:
             self.waiting[session_id] = None
             self._start_some()
 
-    def knows(self, session_id: str) -> bool:
-        return session_id in self.running or session_id in self.waiting or session_id in self._pauses
+    async def unknown(self, ids: list[str]) -> list[str]:
+        return [one for one in ids if not (one in self.running or one in self.waiting or one in self._pauses)]
 
     def _start_some(self) -> None:
         while self.waiting and len(self.running) < self._most and not self.is_draining:
@@ -58,17 +70,22 @@ class RunQueue:
             self._start_some()
 
     async def drain(self, seconds: float) -> None:
-        """Runs get half the time to finish, and the rest to end their step. The next start goes on with them."""
         self.is_draining = True
-        await self._wait(seconds / 2)
-        for session_id in list(self.running):
-            with suppress(ReinlogError):
-                await self._store.post(session_id, RestartRequested())
-        await self._wait(seconds / 2)
-        for task in self.running.values():
-            task.cancel()
-        await self._wait(None)
+        await wind_down(self.running, self._store, seconds)
 
-    async def _wait(self, seconds: float | None) -> None:
-        if self.running:
-            await asyncio.wait(self.running.values(), timeout=seconds)
+
+async def wind_down(running: Mapping[str, asyncio.Task[Any]], store: Store, seconds: float) -> None:
+    """Runs get half the time to finish, and the rest to end their step. Another process goes on with them."""
+
+    async def wait(timeout: float | None) -> None:
+        if running:
+            await asyncio.wait(running.values(), timeout=timeout)
+
+    await wait(seconds / 2)
+    for session_id in list(running):
+        with suppress(ReinlogError):
+            await store.post(session_id, RestartRequested())
+    await wait(seconds / 2)
+    for task in running.values():
+        task.cancel()
+    await wait(None)

@@ -74,6 +74,7 @@ class Served(Record, kw_only=True):
     budget_usd: Decimal | None = None
     is_running: bool = False  # or queued, or waiting for a worker
     is_stalled: bool = False  # its run could not start, so only new input or a restart tries again
+    has_workspace: bool = False  # its tools may have written there
     bill: Bill = Bill()  # as of its last run
     active_ms: int = 0
     notified: int = 0  # the last ending that a webhook was queued for

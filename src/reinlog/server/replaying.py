@@ -1,5 +1,6 @@
 """A served session's agent as it would be today, for a replay with no server running."""
 
+import os
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 from pathlib import Path
@@ -21,6 +22,7 @@ async def served_setup(session_id: str, origin: Json, overrides: Json) -> AsyncI
         allowed_hosts=origin["allowed_hosts"],
         overrides=origin["overrides"] | overrides,
         store=overrides.get("store"),
+        records=os.environ.get("REINLOG_RECORDS"),
     )
     async with aclosing(Services(options)) as services:
         if (session := await services.records.get(Served, session_id)) is None:

@@ -7,7 +7,10 @@ from functools import partial
 from pathlib import Path
 
 from reinlog.errors import ReinlogError
-from reinlog.journal import DEFAULT_FOLDER, open_store
+from reinlog.journal import DEFAULT_FOLDER, open_backend, open_store
+from reinlog.journal.location import locate
+from reinlog.journal.resources import Resources
+from reinlog.journal.sql import SqlStore
 from reinlog.server.agents import Agents
 from reinlog.server.catalogue import Catalogue
 from reinlog.server.conductor import advance
@@ -15,7 +18,7 @@ from reinlog.server.hub import Hub
 from reinlog.server.keys import Keys
 from reinlog.server.metrics import Metrics
 from reinlog.server.options import Options
-from reinlog.server.queue import RunQueue
+from reinlog.server.queue import Queue, RunQueue
 from reinlog.server.records import Environment, Records, Served
 from reinlog.server.schedules import DEFAULT_ENVIRONMENT, Schedules
 from reinlog.server.sessions import Sessions
@@ -27,23 +30,38 @@ CLOUD = {"type": "cloud", "networking": {"type": "unrestricted"}}
 
 
 class Services:
+    serves_clients = True
+
     def __init__(self, options: Options) -> None:
         self.options, self.store = options, open_store(options.store)
-        self.records, self.hub, self.metrics = Records(self.store.resources), Hub(self.store), Metrics()
+        if isinstance(self.store, SqlStore) and not options.records:
+            self.backend = self.store.backend
+        else:
+            self.backend = open_backend(locate(options.records or options.store))
+        self.resources, self.metrics = Resources(self.backend), Metrics()
+        self.records, self.hub = Records(self.resources), self._make_hub()
         self.webhooks = Webhooks(self.records, options.webhook_url, options.webhook_secret)
         self.keys, self.agents = Keys(self.records), Agents(self.records)
-        beside_store = self.store.file.parent if self.store.file else Path(DEFAULT_FOLDER)
+        beside_store = self.backend.location.parent if isinstance(self.backend.location, Path) else Path(DEFAULT_FOLDER)
         self.catalogue = Catalogue(options, (options.workspaces or beside_store / "workspaces").resolve())
         self.sessions, self.work, self.schedules = Sessions(self), WorkQueue(self), Schedules(self)
-        self.queue = queue = RunQueue(partial(advance, self), self.store, options.max_runs)
-        self.metrics.gauge("runs_active", "Runs under way.", lambda: len(queue.running))
-        self.metrics.gauge("runs_queued", "Runs that wait for their turn.", lambda: len(queue.waiting))
+        self.queue = self._make_queue()
         self.metrics.gauge("streams_open", "Event streams.", lambda: self.hub.count)
         self._chores: list[asyncio.Task[None]] = []
+
+    def _make_hub(self) -> Hub:
+        return Hub(self.store)
+
+    def _make_queue(self) -> Queue:
+        queue = RunQueue(partial(advance, self), self.store, self.options.max_runs)
+        self.metrics.gauge("runs_active", "Runs under way.", lambda: len(queue.running))
+        self.metrics.gauge("runs_queued", "Runs that wait for their turn.", lambda: len(queue.waiting))
+        return queue
 
     async def open(self) -> None:
         """Raises for whatever is wrong with the store or the agent files."""
         await self.store.open()
+        await self.backend.connect(create=True)
         self.catalogue.make_folders()
         await self.records.add(Environment(id=DEFAULT_ENVIRONMENT, name="default", config=CLOUD))
         files = {}
@@ -54,18 +72,21 @@ class Services:
         await self.schedules.register_files()
 
     async def start(self) -> None:
-        """Go on with whatever the last process left unfinished."""
-        unfinished = [one.id for one in await self.records.find(Served, states=["running"], newest_first=False)]
-        for session_id in dict.fromkeys([*unfinished, *await self.store.with_mail()]):
-            await self.queue.wake(session_id)
-        chores = [self._notice_mail, self.work.reclaim, self.schedules.fire_due, self.webhooks.send_due]
+        await self.wake_unfinished()
+        chores = [self.notice_mail, self.work.reclaim, self.schedules.fire_due, self.webhooks.send_due]
         self._chores = [asyncio.create_task(_repeat(chore, 0.5)) for chore in chores]
-        self._chores.append(asyncio.create_task(_repeat(self.sessions.sweep_workspaces, 3600)))
+        self._chores.append(asyncio.create_task(_repeat(self.sessions.sweep, 3600)))
 
-    async def _notice_mail(self) -> None:
+    async def wake_unfinished(self) -> None:
+        """Go on with whatever the last process left."""
+        unfinished = [one.id for one in await self.records.find(Served, states=["running"], newest_first=False)]
+        for session_id in await self.queue.unknown([*dict.fromkeys([*unfinished, *await self.store.with_mail()])]):
+            await self.queue.wake(session_id)
+
+    async def notice_mail(self) -> None:
         """Such as from `reinlog approve`."""
-        for session_id in await self.store.with_mail():
-            session = None if self.queue.knows(session_id) else await self.records.get(Served, session_id)
+        for session_id in await self.queue.unknown(await self.store.with_mail()):
+            session = await self.records.get(Served, session_id)
             if session and not session.is_stalled and not session.archived_at:
                 await self.queue.wake(session_id)
 
@@ -79,13 +100,18 @@ class Services:
     async def aclose(self) -> None:
         await self.catalogue.close()
         await self.store.close()
+        await self.backend.close()
 
 
 async def _repeat(chore: Callable[[], Awaitable[None]], seconds: float) -> None:
     while True:
-        try:
-            await chore()
-        except Exception as error:
-            log.error("%s failed: %s", chore.__name__, error, exc_info=not isinstance(error, ReinlogError))
-            await asyncio.sleep(5)
-        await asyncio.sleep(seconds)
+        await asyncio.sleep(seconds + (0 if await attempt(chore) else 5))
+
+
+async def attempt(chore: Callable[[], Awaitable[None]]) -> bool:
+    try:
+        await chore()
+    except Exception as error:
+        log.error("%s failed: %s", chore.__name__, error, exc_info=not isinstance(error, ReinlogError))
+        return False
+    return True

@@ -13,6 +13,7 @@ from reinlog import events as ev
 from reinlog.agent import Agent, check_prompt
 from reinlog.checks import check_id
 from reinlog.errors import SessionError
+from reinlog.journal.resources import Query
 from reinlog.loop.inbox import find_question
 from reinlog.memory.erasure import erase_orphans
 from reinlog.server.catalogue import check_budget
@@ -119,16 +120,29 @@ class Sessions:
     async def delete(self, session_id: str) -> None:
         _require_idle(await self._records.need(Served, session_id))
         await self._store.delete(session_id)
+        await self._services.resources.remove_those_of(session_id)
         self._services.hub.end(session_id)
         await self._remove_workspace(session_id)
         await erase_orphans(self._store)
 
-    async def sweep_workspaces(self) -> None:
+    async def sweep(self) -> None:
         """Sessions are also deleted by `reinlog prune`, and when their time to live is over."""
+        if self._services.options.records:  # which the store cannot delete with a session
+            await self._sweep_records()
         for session_id in await asyncio.to_thread(self._services.catalogue.stored_workspaces):
             if not await self._records.get(Served, session_id):
                 await self._remove_workspace(session_id)
             await asyncio.sleep(0)
+
+    async def _sweep_records(self) -> None:
+        after = None
+        while page := await self._services.resources.find(Query(Served.KIND, limit=500, after=after)):
+            after = page[-1].position
+            for row in page:
+                try:
+                    await self._store.session(row.id)
+                except SessionError:
+                    await self._services.resources.remove_those_of(row.id)
 
     async def _remove_workspace(self, session_id: str) -> None:
         await asyncio.to_thread(shutil.rmtree, self._services.catalogue.workspace_of(session_id), ignore_errors=True)

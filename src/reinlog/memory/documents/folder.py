@@ -43,7 +43,7 @@ class _File(NamedTuple):
 
 
 def _origin(path: Path, engine: Engine) -> str:
-    return _ORIGIN + composed(os.path.relpath(path, engine.shelf.file.parent))
+    return _ORIGIN + composed(os.path.relpath(path, engine.shelf.folder))
 
 
 def _files(given: Path, engine: Engine, report: Added) -> Iterator[_File]:
@@ -133,6 +133,6 @@ async def add_files(
 def _gone(given: Path, engine: Engine, known: dict[str, int], found: dict[str, _File]) -> Iterator[tuple[str, str]]:
     top = Path(os.path.realpath(given))
     for origin in sorted(known.keys() - found.keys()):
-        path = Path(os.path.normpath(engine.shelf.file.parent / origin.removeprefix(_ORIGIN)))
+        path = Path(os.path.normpath(engine.shelf.folder / origin.removeprefix(_ORIGIN)))
         if path.is_relative_to(composed(str(top))) and not os.path.lexists(path):
             yield origin, os.path.relpath(path, composed(str(top.parent)))

@@ -3,7 +3,7 @@
 A space is one owner's part of a namespace. Every read and write of items names one.
 """
 
-from reinlog.memory.shelf.sqlite import Shelf
+from reinlog.memory.shelf.sql import Shelf
 from reinlog.memory.shelf.values import EMBEDDED, SHARED, Draft, Head, Recorded, Space, Stored
 
 __all__ = ["EMBEDDED", "SHARED", "Draft", "Head", "Recorded", "Shelf", "Space", "Stored"]

@@ -1,39 +1,30 @@
-"""The inside of a write to memory in SQLite."""
+"""The inside of a write to memory."""
 
 import os
-import sqlite3
 import time
 from collections.abc import Iterable, Sequence
 from operator import attrgetter
 from typing import Any
 
-import msgspec
-
 from reinlog.errors import ConfigError
+from reinlog.journal.backend import IN_LIST, Connection, listed
 from reinlog.journal.schema import MEMORY_SEQ_BITS
 from reinlog.memory.shelf.values import EMBEDDED, Draft, Recorded, check_dimensions, other_embedder
 
-IN_LIST = "IN (SELECT value FROM json_each(?))"
 _MOST_REMOVALS_KEPT = 5_000
 _COLUMNS = "id, kind, at, origin, edition, digest, thread, speaker, day, traits, metadata, words, vector, text"
 _INSERT = f"INSERT INTO memories (row, space, generation, lineage, {_COLUMNS}) VALUES (?, ?, ?, ?{', ?' * 14})"
 _columns = attrgetter(*_COLUMNS.split(", "))
 
 
-def listed(values: Iterable[object]) -> str:
-    return msgspec.json.encode(list(values)).decode()
-
-
-def read_settings(db: sqlite3.Connection, embedder: str = "", vectors: str = "") -> Recorded:
+def read_settings(db: Connection, embedder: str = "", vectors: str = "") -> Recorded:
     """The first write decides."""
     first = "INSERT INTO memory_settings VALUES (?, ?, 1, 0, ?) RETURNING *"
     row = db.execute("SELECT * FROM memory_settings").fetchone()
     return Recorded(*row or db.execute(first, (os.urandom(8).hex(), embedder, vectors)).fetchone())
 
 
-def accept_vectors(
-    db: sqlite3.Connection, recorded: Recorded, embedder: str, vectors: Iterable[bytes | None]
-) -> Recorded:
+def accept_vectors(db: Connection, recorded: Recorded, embedder: str, vectors: Iterable[bytes | None]) -> Recorded:
     if recorded.embedder != embedder:
         raise other_embedder(recorded.embedder, embedder)
     for size in {len(vector) // 2 for vector in vectors if vector}:
@@ -44,7 +35,7 @@ def accept_vectors(
     return recorded
 
 
-def queue_vectors(db: sqlite3.Connection, recorded: Recorded, rows: Iterable[int]) -> None:
+def queue_vectors(db: Connection, recorded: Recorded, rows: Iterable[int]) -> None:
     if recorded.vectors != EMBEDDED:
         db.executemany("INSERT INTO memory_outbox (row) VALUES (?)", zip(rows, strict=False))
 
@@ -52,7 +43,7 @@ def queue_vectors(db: sqlite3.Connection, recorded: Recorded, rows: Iterable[int
 class Changes:
     """To one space in one transaction. Each takes the next position, which is how other processes find it."""
 
-    def __init__(self, db: sqlite3.Connection, key: int, recorded: Recorded) -> None:
+    def __init__(self, db: Connection, key: int, recorded: Recorded) -> None:
         self._db, self._key, self._recorded = db, key, recorded
         self._first = key << MEMORY_SEQ_BITS
         self._span = (self._first, self._first + (1 << MEMORY_SEQ_BITS))
@@ -113,8 +104,8 @@ class Changes:
                 problem = "has been replaced already" if old else "is not in this memory"
                 raise ConfigError(f"Cannot replace {draft.replaces!r}: it {problem}. Search for the current one.")
             lineage = old[1] or old[0]
-            retire = "UPDATE memories SET replaced_at = ?, lineage = ?, vector = x'', digest = NULL WHERE row = ?"
-            self._db.execute(retire, (int(time.time() * 1000), lineage, old[0]))
+            retire = "UPDATE memories SET replaced_at = ?, lineage = ?, vector = ?, digest = NULL WHERE row = ?"
+            self._db.execute(retire, (int(time.time() * 1000), lineage, b"", old[0]))
             self._log_removed(old[:1])
         self._insert([draft], lineage)
 
@@ -122,7 +113,8 @@ class Changes:
         """An item's earlier versions go with it."""
         # The plus keeps SQLite from scanning the whole space when `where` has an index of its own.
         inside = f"{'+' * where.startswith(('origin', 'row'))}space = {self._key}"
-        query = f"DELETE FROM memories WHERE {inside} AND ({where}) RETURNING row, iif(replaced_at, NULL, lineage)"
+        current_lineage = "CASE WHEN replaced_at IS NULL THEN lineage END"
+        query = f"DELETE FROM memories WHERE {inside} AND ({where}) RETURNING row, {current_lineage}"
         gone = self._db.execute(query, values).fetchall()
         query = f"DELETE FROM memories WHERE lineage {IN_LIST} RETURNING row, NULL"
         gone += self._db.execute(query, (listed(lineage for _, lineage in gone if lineage),)).fetchall()

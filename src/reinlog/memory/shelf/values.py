@@ -9,6 +9,7 @@ from reinlog.journal.schema import MEMORY_SEQ_BITS
 
 SHARED = ""  # the owner of shared knowledge
 EMBEDDED = "sqlite"  # vectors are searched in this process
+PGVECTOR = "pgvector"  # or in the store's own Postgres database
 
 
 def owner_of(user: str | None) -> str:

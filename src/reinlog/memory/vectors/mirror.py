@@ -4,7 +4,9 @@ from typing import TYPE_CHECKING
 
 from reinlog.journal.schema import MEMORY_SEQ_BITS
 from reinlog.memory.shelf import EMBEDDED, Head, Recorded, Shelf
+from reinlog.memory.shelf.values import PGVECTOR
 from reinlog.memory.vectors.client import Client
+from reinlog.memory.vectors.pgvector import InStore
 from reinlog.memory.vectors.protocol import read_place
 
 if TYPE_CHECKING:
@@ -22,7 +24,9 @@ class Mirror:
         self._shelf = shelf
         self._clients: dict[str, Client] = {}
 
-    def _client(self, recorded: Recorded) -> Client:
+    def _client(self, recorded: Recorded) -> Client | InStore:
+        if recorded.vectors == PGVECTOR:
+            return InStore(self._shelf.backend)
         if recorded.vectors not in self._clients:
             self._clients[recorded.vectors] = Client.share(read_place(recorded.vectors))
         return self._clients[recorded.vectors]

@@ -38,7 +38,7 @@ def read_place(setting: str) -> Place:
     product, _, address = setting.partition(":")
     if product not in ("chroma", "qdrant") or not address or address.startswith("//"):
         raise ConfigError(
-            "vectors must be sqlite, or chroma: or qdrant: with a URL or folder, as in chroma:http://host:8000."
+            "vectors must be sqlite, pgvector, or chroma: or qdrant: with a URL or folder, as in chroma:http://host:8000."
         )
     if "://" not in address:
         return Place(product, os.path.realpath(os.path.expanduser(address)))

@@ -25,6 +25,9 @@ def add_routes(app: web.Application, services: Services) -> None:
     for route in (route for module in modules for route in module.ROUTES):
         app.router.add_route(route.method, f"/v1{route.path}", partial(_handle, services, route))
     app.router.add_route("*", "/v1/{rest:.*}", partial(_handle, services, Route("GET", "", _unknown, has_query=True)))
+
+
+def add_metrics(app: web.Application, services: Services) -> None:
     app.router.add_get("/metrics", partial(_handle, services, Route("GET", "", _metrics)))
 
 

@@ -1,49 +1,62 @@
-"""Memories in the embedded store."""
+"""Memories in SQLite or Postgres."""
 
-import sqlite3
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
-import msgspec
-
 from reinlog.errors import SessionError
-from reinlog.journal import SpendKey, Spent
-from reinlog.journal.database import Work
-from reinlog.journal.file import SqliteFile
+from reinlog.journal import DEFAULT_FOLDER, SpendKey, Spent
+from reinlog.journal.backend import IN_LIST, Backend, Connection, Work, listed
 from reinlog.journal.schema import ADD_SPEND
-from reinlog.memory.shelf.changes import IN_LIST, Changes, accept_vectors, listed, queue_vectors, read_settings
-from reinlog.memory.shelf.values import EMBEDDED, Draft, Head, Recorded, Space, Stored
+from reinlog.memory.shelf.changes import Changes, accept_vectors, queue_vectors, read_settings
+from reinlog.memory.shelf.values import EMBEDDED, PGVECTOR, Draft, Head, Recorded, Space, Stored
 
 T = TypeVar("T")
 _SMALL = 64  # so many rows are handled on the event loop
 _ITEM = "SELECT row, id, text, kind, metadata, replaced_at, lineage, at, origin FROM memories"
 
 
-class Shelf(SqliteFile):
+class Shelf:
+    def __init__(self, backend: Backend) -> None:
+        self.backend, location = backend, backend.location
+        self.own_vectors = EMBEDDED if isinstance(location, Path) else PGVECTOR
+        # What documents' paths are kept relative to.
+        self.folder = location.parent if isinstance(location, Path) else Path(DEFAULT_FOLDER).resolve()
+
+    async def open(self) -> None:
+        await self.backend.connect(create=True)
+
+    async def close(self) -> None:
+        await self.backend.close()
+
     async def _read(self, query: str, *values: object, bulk: bool = False) -> list[Any]:
         try:
-            database, _ = await self._open()
+            return await self.backend.rows(query, values, may_be_slow=bulk)
         except SessionError:  # there is no store yet
             return []
-        return await database.read(lambda db: db.execute(query, values).fetchall(), bulk=bulk)
 
     async def _write(self, work: Work[T], *, bulk: bool = False) -> T:
-        database, _ = await self._open(create=True)
-        return await database.write(work, bulk=bulk)
+        def alone(db: Connection) -> T:
+            db.lock("memory")  # positions must be given out in the order of the commits
+            return work(db)
+
+        database, _ = await self.backend.connect(create=True)
+        return await database.write(alone, bulk=bulk)
 
     async def recorded(self) -> Recorded | None:
         return next((Recorded(*row) for row in await self._read("SELECT * FROM memory_settings")), None)
 
-    async def record(self, embedder: str, vectors: str) -> Recorded:
+    async def record(self, embedder: str, vectors: str, *, resend: bool = False) -> Recorded:
         """A new embedder retires every vector at once. A new place for them is sent all that there are."""
 
-        def write(db: sqlite3.Connection) -> Recorded:
+        def write(db: Connection) -> Recorded:
             old = read_settings(db, embedder, vectors)
             new = old._replace(vectors=vectors)
             if embedder != old.embedder:
                 new = new._replace(embedder=embedder, generation=old.generation + 1, dimensions=0)
             db.execute("UPDATE memory_settings SET embedder = ?, generation = ?, dimensions = ?, vectors = ?", new[1:])
-            if vectors != old.vectors:
+            if resend or vectors != old.vectors:
                 db.execute("DELETE FROM memory_outbox")
                 db.execute("INSERT INTO memory_outbox (row) SELECT row FROM memories WHERE ? != ?", (vectors, EMBEDDED))
             return new
@@ -63,12 +76,13 @@ class Shelf(SqliteFile):
     ) -> None:
         """Add items, and remove what came from the `outdated` origins, all or nothing."""
 
-        def write(db: sqlite3.Connection) -> None:
+        def write(db: Connection) -> None:
             recorded = accept_vectors(
                 db, read_settings(db, embedder, vectors), embedder, (draft.vector for draft in drafts)
             )
-            db.execute("INSERT OR IGNORE INTO memory_spaces (namespace, owner) VALUES (?, ?)", space)
-            key = db.execute("SELECT key FROM memory_spaces WHERE namespace = ? AND owner = ?", space).fetchone()[0]
+            found = db.execute("SELECT key FROM memory_spaces WHERE namespace = ? AND owner = ?", space).fetchone()
+            new = "INSERT INTO memory_spaces (namespace, owner) VALUES (?, ?) RETURNING key"
+            (key,) = found or db.execute(new, space).fetchone()
             with Changes(db, key, recorded) as changes:
                 changes.delete(f"origin {IN_LIST}", listed(outdated))
                 changes.add(drafts)
@@ -78,7 +92,7 @@ class Shelf(SqliteFile):
     async def set_vectors(self, head: Head, embedder: str, made: Sequence[tuple[int, int, bytes]]) -> None:
         """Each is a row, its text's digest and its vector."""
 
-        def write(db: sqlite3.Connection) -> None:
+        def write(db: Connection) -> None:
             recorded = accept_vectors(db, read_settings(db), embedder, (vector for _, _, vector in made))
             db.executemany(
                 f"UPDATE memories SET generation = {recorded.generation}, digest = ?2, vector = ?3"
@@ -109,7 +123,7 @@ class Shelf(SqliteFile):
             await self._delete(key, where, listed(origins))
 
     async def erase_space(self, head: Head) -> int:
-        def write(db: sqlite3.Connection) -> int:
+        def write(db: Connection) -> int:
             with Changes(db, head.key, read_settings(db)) as changes:
                 deleted = changes.delete("TRUE")
                 changes.forget_removals()
@@ -119,7 +133,7 @@ class Shelf(SqliteFile):
         return await self._write(write, bulk=True)
 
     async def _delete(self, key: int, where: str, *values: object) -> int:
-        def write(db: sqlite3.Connection) -> int:
+        def write(db: Connection) -> int:
             with Changes(db, key, read_settings(db)) as changes:
                 return changes.delete(where, *values)
 
@@ -127,13 +141,14 @@ class Shelf(SqliteFile):
 
     async def scrub(self) -> None:
         """The log still holds what was deleted."""
-        if self._opened:
-            await self._opened[0].tidy(shrink=False)
+        with suppress(SessionError):
+            await (await self.backend.connect())[0].tidy(shrink=False)
 
     async def for_index(self, head: Head, after: int, limit: int) -> list[Any]:
+        vector = "vector" if head.recorded.vectors == EMBEDDED else "substr(vector, 1, 1)"  # enough to know of it
         query = (
-            "SELECT row, words, thread, speaker, day, traits, iif(generation = ?, vector, NULL) FROM memories"
-            " WHERE row > ? AND row <= ? AND replaced_at IS NULL LIMIT ?"
+            f"SELECT row, words, thread, speaker, day, traits, CASE WHEN generation = ? THEN {vector} END FROM memories"
+            " WHERE row > ? AND row <= ? AND replaced_at IS NULL ORDER BY row LIMIT ?"
         )
         span, is_long = (head.row(after), head.row(head.last_seq)), head.last_seq - after > _SMALL
         return await self._read(query, head.recorded.generation, *span, limit, bulk=is_long)
@@ -141,11 +156,11 @@ class Shelf(SqliteFile):
     async def removals(self, head: Head, after: int) -> list[int] | None:
         """None if they are no longer all on record."""
         query = (
-            "SELECT (SELECT json_group_array(removed) FROM memory_removals WHERE row > ? AND row <= ?)"
-            " FROM memory_spaces WHERE key = ? AND epoch = ?"
+            "SELECT removed FROM memory_spaces LEFT JOIN memory_removals ON row > ? AND row <= ?"
+            " WHERE key = ? AND epoch = ?"
         )
         found = await self._read(query, head.row(after), head.row(head.last_seq), head.key, head.epoch)
-        return msgspec.json.decode(found[0][0], type=list[int]) if found else None
+        return [row for (row,) in found if row] if found else None
 
     async def labels(self, first: int, last: int) -> list[tuple[int, str, str]]:
         """The kind and metadata of rows."""
@@ -153,13 +168,13 @@ class Shelf(SqliteFile):
         return await self._read(query, first, last, bulk=last - first > _SMALL)
 
     async def vectors(self, recorded: Recorded, rows: Sequence[int]) -> dict[int, bytes]:
-        query = f"SELECT row, vector FROM memories WHERE row {IN_LIST} AND generation = ? AND length(vector)"
+        query = f"SELECT row, vector FROM memories WHERE row {IN_LIST} AND generation = ? AND length(vector) > 0"
         return dict(await self._read(query, listed(rows), recorded.generation, bulk=len(rows) > 1000))
 
     async def known_vectors(self, head: Head, digests: Sequence[int]) -> dict[str, bytes]:
         query = (
             f"SELECT text, vector FROM memories INDEXED BY memories_by_digest WHERE space = ? AND digest {IN_LIST}"
-            " AND digest NOTNULL AND generation = ? AND length(vector)"
+            " AND digest NOTNULL AND generation = ? AND length(vector) > 0"
         )
         values = (head.key, listed(digests), head.recorded.generation)
         return dict(await self._read(query, *values, bulk=len(digests) > _SMALL))
@@ -169,7 +184,9 @@ class Shelf(SqliteFile):
         table = "memories NOT INDEXED" if retired_too else "memories INDEXED BY memories_without_vector"
         query = f"SELECT row, text FROM {table} WHERE space = ? AND row > ? AND row <= ? AND {lacking}"
         span = (max(after, head.row(0)), head.row(head.last_seq))
-        return await self._read(f"{query} AND replaced_at IS NULL LIMIT ?", head.key, *span, limit, bulk=retired_too)
+        return await self._read(
+            f"{query} AND replaced_at IS NULL ORDER BY row LIMIT ?", head.key, *span, limit, bulk=retired_too
+        )
 
     async def items(self, rows: Sequence[int]) -> dict[int, Stored]:
         found = await self._read(f"{_ITEM} WHERE row {IN_LIST} AND replaced_at IS NULL", listed(rows))
@@ -177,7 +194,7 @@ class Shelf(SqliteFile):
 
     async def page(self, head: Head, after: int, limit: int) -> list[Stored]:
         span = (max(after, head.row(0)), head.row(head.last_seq))
-        rows = await self._read(f"{_ITEM} WHERE row > ? AND row <= ? LIMIT ?", *span, limit, bulk=True)
+        rows = await self._read(f"{_ITEM} WHERE row > ? AND row <= ? ORDER BY row LIMIT ?", *span, limit, bulk=True)
         return [Stored(*row) for row in rows]
 
     async def versions(self, head: Head, item_id: str) -> list[Stored]:
@@ -190,22 +207,19 @@ class Shelf(SqliteFile):
         return [row for (row,) in await self._read(query, origin, head.key, edition)]
 
     async def editions(self, head: Head, prefix: str) -> dict[str, int]:
-        query = "SELECT origin, edition FROM memories WHERE origin >= ? AND origin < ? AND +space = ? GROUP BY 1"
+        query = "SELECT origin, max(edition) FROM memories WHERE origin >= ? AND origin < ? AND +space = ? GROUP BY 1"
         return dict(await self._read(query, prefix, prefix + "\U0010ffff", head.key, bulk=True))
 
     async def outbox(self, limit: int) -> list[tuple[int, int]]:
-        return await self._read("SELECT id, row FROM memory_outbox LIMIT ?", limit)
+        return await self._read("SELECT id, row FROM memory_outbox ORDER BY id LIMIT ?", limit)
 
     async def sent(self, last: int, put: Sequence[int]) -> None:
         """A row that was deleted while its vector was on its way is queued again, to be removed."""
 
-        def write(db: sqlite3.Connection) -> None:
+        def write(db: Connection) -> None:
             db.execute("DELETE FROM memory_outbox WHERE id <= ?", (last,))
-            db.execute(
-                "INSERT INTO memory_outbox (row) SELECT value FROM json_each(?)"
-                " WHERE NOT EXISTS (SELECT 1 FROM memories WHERE row = value AND replaced_at IS NULL)",
-                (listed(put),),
-            )
+            kept = db.execute(f"SELECT row FROM memories WHERE row {IN_LIST} AND replaced_at IS NULL", (listed(put),))
+            db.executemany("INSERT INTO memory_outbox (row) VALUES (?)", {(row,) for row in put} - set(kept))
 
         await self._write(write)
 

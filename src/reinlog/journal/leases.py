@@ -1,0 +1,120 @@
+"""Taking turns at a session, and watching the inboxes of those that this process runs. Every store does it alike."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+from reinlog.errors import SessionBusyError, SessionError, StaleOwnerError, StoreError
+from reinlog.journal.store import Lease
+
+_MAIL_POLL_SECONDS = 0.1
+_CLAIM_POLL_SECONDS = 0.02
+
+
+class Claim(NamedTuple):
+    lease: Lease  # its key and epoch are set once it is granted
+    user: str | None
+    agent: str | None
+    create: bool
+    parent: Lease | None
+
+
+def taken_over(session_id: str) -> StaleOwnerError:
+    return StaleOwnerError(f"Another run has taken over session {session_id!r}.")
+
+
+def only_with_parent(session_id: str, parent: str | None, what: str) -> SessionError:
+    return SessionError(f"Session {session_id!r} is a child of {parent!r}, and {what} only with it.")
+
+
+def of_another_user(session_id: str) -> SessionError:
+    return SessionError(f"Session {session_id!r} belongs to another user. Pass the user that started it.")
+
+
+def still_running(session_id: str) -> SessionBusyError:
+    return SessionBusyError(f"Session {session_id!r} is running. Cancel it first.")
+
+
+def no_content(session_id: str, digest: str) -> StoreError:
+    return StoreError(f"Session {session_id!r} has no stored content {digest[:12]}.")
+
+
+class Leases(ABC):
+    def __init__(self) -> None:
+        self._leases: dict[str, tuple[Lease, asyncio.AbstractEventLoop]] = {}
+        self._queues: dict[str, list[Lease]] = {}
+        self._watchers: dict[asyncio.AbstractEventLoop, asyncio.Task[None]] = {}
+
+    @abstractmethod
+    async def _take(self, claim: Claim) -> bool:
+        """False if another process that is alive owns it."""
+
+    @abstractmethod
+    async def _give_up(self, lease: Lease) -> None: ...
+
+    @abstractmethod
+    async def with_mail(self) -> list[str]: ...
+
+    def _runs_here(self, session_id: str) -> bool:
+        return session_id in self._leases or any(lease.epoch for lease in self._queues.get(session_id, ())[:1])
+
+    async def claim(
+        self,
+        session_id: str,
+        *,
+        user: str | None,
+        agent: str | None,
+        create: bool,
+        wait: float,
+        on_mail: Callable[[], object],
+        parent: Lease | None = None,
+    ) -> Lease:
+        loop, lease = asyncio.get_running_loop(), Lease(session_id, 0, 0, on_mail)
+        # Runs in this process take their turns in the order in which they came.
+        queue, claim = self._queues.setdefault(session_id, []), Claim(lease, user, agent, create, parent)
+        queue.append(lease)
+        try:
+            deadline = loop.time() + wait
+            while queue[0] is not lease or not await self._take(claim):
+                if loop.time() >= deadline:
+                    raise SessionBusyError(
+                        f"Session {session_id!r} was still busy with another run after {wait:g} seconds, so this "
+                        "prompt was not recorded. Try again, raise busy_timeout, or use send() to reach that run."
+                    )
+                await asyncio.sleep(_CLAIM_POLL_SECONDS)
+            self._leases[session_id] = lease, loop
+        except asyncio.CancelledError:
+            if lease.epoch:
+                with suppress(StoreError):
+                    await self._give_up(lease)
+            raise
+        finally:
+            queue.remove(lease)
+            if not queue:
+                self._queues.pop(session_id, None)
+        if loop not in self._watchers:
+            self._watchers[loop] = loop.create_task(self._watch_inbox())
+        return lease
+
+    async def release(self, lease: Lease) -> None:
+        try:
+            await self._give_up(lease)
+        finally:
+            _, loop = self._leases.pop(lease.session_id)
+            if not any(other is loop for _, other in list(self._leases.values())):
+                self._watchers.pop(loop).cancel()
+
+    async def _watch_inbox(self) -> None:
+        """Notice mail from other processes, with one query for all the sessions that run here."""
+        while True:
+            await asyncio.sleep(_MAIL_POLL_SECONDS)
+            with suppress(StoreError):  # the runs themselves report a failing store
+                for session_id in await self.with_mail():
+                    self._announce_mail(session_id)
+
+    def _announce_mail(self, session_id: str) -> None:
+        if held := self._leases.get(session_id):
+            lease, loop = held
+            loop.call_soon_threadsafe(lease.on_mail)

@@ -1,0 +1,49 @@
+"""All that Temporal records. Histories outlive a release, so a change here needs `workflow.patched`."""
+
+from datetime import timedelta
+
+from temporalio import workflow
+from temporalio.common import RetryPolicy
+
+RUNS, CHORES = "reinlog-runs", "reinlog-chores"  # task queues: a tick must not wait behind runs
+SILENCE = timedelta(seconds=5)  # after which a worker counts as gone
+
+
+@workflow.defn(name="reinlog-session")
+class SessionWorkflow:
+    def __init__(self) -> None:
+        self._has_work = True
+
+    @workflow.signal
+    def wake(self) -> None:
+        self._has_work = True
+
+    @workflow.run
+    async def run(self, session_id: str) -> None:
+        while self._has_work:
+            if workflow.info().is_continue_as_new_suggested():
+                workflow.continue_as_new(session_id)
+            self._has_work = False
+            has_more = await workflow.execute_activity(
+                "advance",
+                session_id,
+                task_queue=RUNS,
+                start_to_close_timeout=timedelta(days=365),
+                heartbeat_timeout=SILENCE,
+                retry_policy=RetryPolicy(backoff_coefficient=1.3, maximum_interval=timedelta(seconds=60)),
+                cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
+            )
+            self._has_work |= has_more
+
+
+@workflow.defn(name="reinlog-chore")
+class ChoreWorkflow:
+    @workflow.run
+    async def run(self, name: str) -> None:
+        await workflow.execute_activity(
+            "chore",
+            name,
+            start_to_close_timeout=timedelta(hours=1),
+            heartbeat_timeout=SILENCE,
+            retry_policy=RetryPolicy(maximum_attempts=1),  # its schedule comes round again
+        )
