@@ -14,6 +14,9 @@ from team import Team, first_words, plan, step, verdict
 from test_attachments import picture
 
 from reinlog import ConfigError, HookMatcher, SessionError, tool
+from reinlog.events import RestartRequested
+from reinlog.journal import open_store
+from reinlog.loop.run import Restart
 
 
 @pytest.fixture
@@ -265,6 +268,33 @@ async def test_a_cancel_stops_every_step(then, make_agent, provider, pay, paid):
     result = await agent.run(then, session_id="s")
     assert (result.subtype, paid, len(team.seen["c"]), len(team.seen["b"])) == ("success", [1], 1, 1 if then else 2)
     assert ("stopped part way" in team.told("root") and "pay {" in team.told("root")) == bool(then)
+    assert await difference(agent) == ""
+
+
+async def test_a_restart_stops_children_at_any_depth_between_their_steps_and_cuts_no_call(make_agent, pay, paid):
+    began, ended = [], []
+
+    async def work(seconds: float) -> None:
+        began.append(seconds)
+        await until(lambda: len(began) == 2)
+        if not seconds:
+            await (store := open_store()).post("s", RestartRequested())
+            await store.close()
+        await asyncio.sleep(0.5 + seconds)
+        ended.append(seconds)
+
+    team = Team(
+        [plan(step("a", tools=["work", "pay"]), step("b", tools=["helper"]), step("c", "a")), "Done."],
+        a=[use("work", seconds=0), use("pay", amount=1), "ok"],
+        b=[use("helper", prompt="do h"), "ok"],
+        h=[use("work", seconds=0.2), use("pay", amount=2), "ok"],
+    )
+    agent = make_agent(team, tools=[work, pay, make_agent(name="helper", tools=[work, pay])], planning=True)
+    with pytest.raises(Restart):
+        await agent.run("go", session_id="s")
+    assert (ended, paid, of_type(await agent.history("s"), "run_ended")) == ([0, 0.2], [], [])
+    result = await agent.run(session_id="s")
+    assert (result.subtype, len(began), sorted(paid), result.unconfirmed_cost_usd) == ("success", 2, [1, 2], 0)
     assert await difference(agent) == ""
 
 

@@ -57,6 +57,7 @@ class Children:
     router: Router
     deps: Any
     run_child: RunChild
+    were_stopped: bool = False  # for a restart, during the parent's current step
 
     async def run(self, key: str, assignment: Assignment, call_id: str = "") -> ev.ChildEnded:
         """The same key names the same child after a crash, which then goes on, or is known to have finished."""
@@ -73,7 +74,9 @@ class Children:
         self.account.kept = price.worst_case(context, MIN_MAX_TOKENS) if price and call_id else 0
         session.record(start := ev.ChildStarted(child_id, assignment.role, assignment.name, call_id))
         await session.commit()
-        return await self.run_child(self, start, assignment)
+        report = await self.run_child(self, start, assignment)
+        self.were_stopped |= report.ending is None
+        return report
 
 
 def can_go_on(report: ev.ChildEnded) -> bool:

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, suppress
 from typing import NamedTuple
 
 from reinlog.errors import SessionError, StoreError
-from reinlog.events import ApprovalDecided, CancelRequested, Mail, UserMessage
+from reinlog.events import ApprovalDecided, CancelRequested, Mail, RestartRequested, UserMessage
 from reinlog.journal import Store
 from reinlog.loop.reports import child_state
 
@@ -21,6 +21,7 @@ class Mailbox:
         self._scope: asyncio.Timeout | None = None
         self._peeking: asyncio.Task[None] | None = None
         self.has_rung = False
+        self.root: Mailbox | None = None  # for a child session
 
     def ring(self) -> None:
         self.has_rung = True
@@ -40,6 +41,11 @@ class Mailbox:
     def is_stale(self, item: Mail) -> bool:
         """A cancel from before this run was asked for was meant for another."""
         return isinstance(item, CancelRequested) and item.sent_ns < self._asked_ns
+
+    async def root_wants_restart(self) -> bool:
+        """The root cannot read its mail until its children have stopped, so they look for it."""
+        mail = await self.root._uncollected() if self.root and self.root.has_rung else ()
+        return any(isinstance(item, RestartRequested) for _, item in mail)
 
     async def _uncollected(self) -> list[tuple[int, Mail]]:
         return [entry for entry in await self._store.inbox(self._session_id) if entry[0] > self.taken]

@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext, suppress
+from functools import partial
 from typing import Any
 
 from reinlog import events as ev
@@ -15,7 +16,7 @@ from reinlog.loop.children import Assignment, Children
 from reinlog.loop.inbox import Mailbox
 from reinlog.loop.intake import Blocked
 from reinlog.loop.reports import report_on
-from reinlog.loop.run import Run
+from reinlog.loop.run import Restart, Run
 from reinlog.loop.session import Listener, Session
 from reinlog.loop.setup import Setup
 from reinlog.loop.state import State
@@ -72,10 +73,13 @@ async def run_session(
         session.ttl_ms, session.lineage = setup.ttl_ms, setup.settings.name or ""
         account = Account(session.state.ledger, setup.caps, setup.max_turns)
         account.open(session_id, session.lineage, session, None)
-        return session.state, await Run(session, setup, account, mailbox, deps, _run_child).run(message, user)
+        run = Run(session, setup, account, mailbox, deps, partial(_run_child, mailbox))
+        return session.state, await run.run(message, user)
 
 
-async def _run_child(children: Children, start: ev.ChildStarted, assignment: Assignment) -> ev.ChildEnded:
+async def _run_child(
+    root: Mailbox, children: Children, start: ev.ChildStarted, assignment: Assignment
+) -> ev.ChildEnded:
     """Its report is recorded however it ends, so that the parent's ledger is whole."""
     parent, setup, user = children.session, assignment.setup, children.session.state.start.user
     listener = (tell := parent.listener) and (lambda event: tell(ev.FromChild(start.child, start.name, event)))
@@ -91,10 +95,11 @@ async def _run_child(children: Children, start: ev.ChildStarted, assignment: Ass
     )
     async with owning as (session, mailbox):
         session.work_for(parent.root_id, start)
+        mailbox.root = root
         session.lineage = parent.lineage + f"{LINEAGE}{start.name}" * (start.role == "subagent")
         account = Account(session.state.ledger, setup.caps, setup.max_turns)
         account.open(start.child, setup.settings.name or "", session, children.account)
-        run, ending = Run(session, setup, account, mailbox, children.deps, _run_child), None
+        run, ending = Run(session, setup, account, mailbox, children.deps, partial(_run_child, root)), None
         try:
             if session.state.prompt.seq:
                 ending = await run.run(None, user)
@@ -102,6 +107,8 @@ async def _run_child(children: Children, start: ev.ChildStarted, assignment: Ass
                 ending = await run.run(assignment.message, user, opening(parent.state, start, assignment))
         except Blocked as blocked:
             ending = failure(str(blocked), final=True)
+        except Restart:
+            pass  # raised on, it would cut off the calls of the other children
         finally:
             parent.record(report := report_on(start.child, session.state, ending))
             children.account.close_child(start.child)

@@ -93,11 +93,15 @@ class Run:
                 while True:
                     if self._mailbox.has_rung:
                         await self._intake.take_mail()
-                    if self._intake.wants_restart and not self._state.prompt.cancelled:
+                    wants_restart = self._intake.wants_restart or await self._mailbox.root_wants_restart()
+                    if wants_restart and not self._state.prompt.cancelled:
                         raise Restart
+                    self._children.were_stopped = False
                     step = await self.step()
                     if isinstance(step, ev.Notice):
                         self._session.record(step)
+                    elif self._children.were_stopped:
+                        continue  # to restart as they have, with no ending
                     # A message or a decision that came at the last moment still belongs to this run.
                     elif step and not (step.subtype in ENDINGS_THAT_MAIL_PUTS_OFF and await self._intake.take_mail()):
                         return step
