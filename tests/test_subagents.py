@@ -118,6 +118,15 @@ async def test_what_the_parent_hides_stays_hidden_from_a_child_with_another_work
     assert "needle one" not in team.told("r")
 
 
+async def test_a_subagents_secrets_are_kept_from_its_parent_and_its_siblings(make_agent):
+    Path("keys.txt").write_text("key-of-the-keeper hunter2hunter2")
+    read = use("Read", file_path="keys.txt")
+    team = Team([read, ask("reader", "r"), "Done."], r=[read, "ok"])
+    keeper = make_agent(name="keeper", api_key="key-of-the-keeper", secrets=["hunter2hunter2"])
+    await make_agent(team, tools=["Read", make_agent(name="reader", tools=["Read"]), keeper]).run("go")
+    assert all("[redacted] [redacted]" in team.told(name) for name in ("root", "r"))
+
+
 async def test_subagent_hooks_fire_and_the_parents_own_stop_and_prompt_hooks_stay_its_own(make_agent):
     fired = []
 

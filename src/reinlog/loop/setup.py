@@ -59,7 +59,6 @@ class Setup:
         secrets += store.secrets if isinstance(store := locate(settings.store), Url) else []
         secrets += self.memory.options.secrets if self.memory else []
         self.redact: Redactor = Redactor([*secrets, *settings.secrets, *self.toolbox.secrets])
-        self.redact = self.redact | parent.redact if parent else self.redact
 
         self.system = settings.system or ""
         self.only: Container[str] | None = None  # the tools to offer, if not all

@@ -2,6 +2,8 @@
 
 import copy
 from collections.abc import Sequence
+from functools import reduce
+from operator import or_
 from pathlib import Path
 
 from reinlog.errors import ConfigError
@@ -13,6 +15,11 @@ from reinlog.settings import Settings, check_types
 def assemble(settings: Settings, store_file: Path | None) -> Setup:
     """An agent's setup, with those of its subagents as they work under it."""
     setup = _assemble(settings, store_file, [])
+    if setup.subagents:  # any of them can come across another's secrets, in a file for one
+        redact = reduce(or_, (one.redact for one in setup.tree()))
+        for one in setup.tree():
+            one.redact = redact
+            one.define()
     setup.verify()
     return setup
 
