@@ -14,7 +14,7 @@ from team import Team, first_words, plan, step, verdict
 from test_attachments import picture
 
 from reinlog import ConfigError, HookMatcher, SessionError, tool
-from reinlog.events import RestartRequested
+from reinlog.events import ChildEnded, RestartRequested
 from reinlog.journal import open_store
 from reinlog.loop.run import Restart
 
@@ -268,6 +268,23 @@ async def test_a_cancel_stops_every_step(then, make_agent, provider, pay, paid):
     result = await agent.run(then, session_id="s")
     assert (result.subtype, paid, len(team.seen["c"]), len(team.seen["b"])) == ("success", [1], 1, 1 if then else 2)
     assert ("stopped part way" in team.told("root") and "pay {" in team.told("root")) == bool(then)
+    assert await difference(agent) == ""
+
+
+async def test_a_cancel_withdraws_the_waiting_call_of_a_step(make_agent, pay, paid):
+    team = Team(
+        [plan(step("a", tools=["pay"]), step("b")), "Done."], a=[use("pay", amount=1)], b=[Say("hm", fault="stall")]
+    )
+    agent = make_agent(team, tools=[pay], planning=True, permissions={"ask": ["pay"]})
+    async for event in agent.stream("go", session_id="s"):
+        if isinstance(event, ChildEnded) and event.pending:
+            waiting = event.pending[0].call_id
+            await agent.cancel("s")
+    assert (event.errors, event.pending) == (["The run was cancelled."], [])
+    with pytest.raises(SessionError, match="needs no decision"):
+        await agent.approve("s", waiting)
+    await agent.run(session_id="s")
+    assert not paid and "stopped part way" in team.told("root")
     assert await difference(agent) == ""
 
 

@@ -8,6 +8,7 @@ from reinlog.events import RunEnded, ToolAnswered, ToolFinished, ToolStarted
 from reinlog.loop import notices
 from reinlog.loop.admission import Admission, Admitted
 from reinlog.loop.children import Children, Delegating
+from reinlog.loop.family import Child
 from reinlog.loop.hook_points import HookPoints
 from reinlog.loop.recall import Recollection
 from reinlog.loop.state import OpenCall
@@ -65,19 +66,20 @@ class Dispatcher:
 
     def close_all(self, cause: str) -> None:
         """Except those that a resume can finish, under their original key or through their children."""
-        state = self._session.state
         for call in list(self._open.values()):
-            if not call.is_safe_to_finish and not (
-                call.started and self._is_delegated(call) and not state.prompt.halted
-            ):
+            # A call that waits for a person must not stay approvable, in a child either.
+            is_ended = self._session.state.prompt.halted or any(one.report.pending for one in self._children_of(call))
+            if not call.is_safe_to_finish and not (call.started and self._is_delegated(call) and not is_ended):
                 self._close(call, cause)
+
+    def _children_of(self, call: OpenCall) -> list[Child]:
+        return [child for child in self._session.state.children.values() if child.start.call_id == call.call.id]
 
     def _is_delegated(self, call: OpenCall) -> bool:
         return isinstance(self._setup.offered.get(call.call.name), Delegating)
 
     def _close(self, call: OpenCall, cause: str) -> None:
-        children = [child for child in self._session.state.children.values() if child.start.call_id == call.call.id]
-        if not children:
+        if not (children := self._children_of(call)):
             return self._admission.refuse(
                 call, "denied" if call.question else "error", f"The call did not run: {cause}."
             )
