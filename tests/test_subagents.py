@@ -100,6 +100,29 @@ async def test_a_child_inherits_deny_rules_and_hooks_at_any_depth_and_cannot_all
     assert await difference(agent) == ""
 
 
+@pytest.mark.parametrize("planner", ["root", "helper"])
+async def test_a_childs_approved_call_runs_before_a_new_prompt_and_nothing_else_of_its_task_does(planner, make_agent):
+    paid = []
+
+    def pay(amount: int) -> None:
+        paid.append(amount)
+
+    steps = [plan(step("a", tools=["pay"]), step("b", tools=["pay"]), step("c", "a")), "Done."]
+    parts = {"a": [[use("pay", amount=1), use("pay", amount=3)], "ok"], "b": [use("pay", amount=2), "ok"]}
+    settings, rules = {"tools": [pay], "planning": True}, {"ask": ["pay(amount:1)", "pay(amount:2)"]}
+    if planner == "root":
+        agent = make_agent(team := Team(steps, **parts), permissions=rules, **settings)
+    else:
+        team = Team([ask("helper", "h"), "Done."], h=steps, **parts)
+        agent = make_agent(team, tools=[make_agent(name="helper", **settings)], permissions=rules)
+    waiting = {call.input["amount"]: call.call_id for call in (await agent.run("go", session_id="s")).pending}
+    await agent.approve("s", waiting[1])
+    result = await agent.run("Then stop.", session_id="s")
+    assert (paid, result.pending, len(team.seen["a"]), "c" in team.seen) == ([1], [], 1, False)
+    assert "These had taken effect:\\n- pay" in team.told("root")
+    assert await difference(agent) == ""
+
+
 async def test_what_the_parent_hides_stays_hidden_from_a_child_with_another_workspace(make_agent, tmp_path):
     (tmp_path / "app/keys").mkdir(parents=True)
     (tmp_path / "app/keys/live.txt").write_text("needle one")

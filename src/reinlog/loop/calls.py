@@ -57,12 +57,25 @@ class Dispatcher:
 
     async def _settle(self, call: OpenCall) -> None:
         """A call of an earlier prompt runs only if a person has approved it, or it is safe to finish."""
+        if isinstance(tool := self._setup.offered.get(call.call.name), Delegating):
+            await self._run_approved_below(call, tool)
         is_here = not self._is_delegated(call) and not (call.question and call.question.external)
         is_due = (call.decision or call.is_safe_to_finish) and is_here
         if is_due and (admitted := await self._admission.admit(call)):
             await self._run([admitted])
         elif call.call.id in self._open:
             self._close(call, "the user sent a new message first")
+
+    async def _run_approved_below(self, call: OpenCall, tool: Delegating) -> None:
+        state = self._session.state
+        for child in sorted(self._children_of(call), key=lambda child: child.start.seq):
+            if not state.prompt.halted and any(one.call_id in state.approved_below for one in child.report.pending):
+                await self._children.run_approved(child, tool)
+
+    async def run_approved(self) -> None:
+        """In a child whose task is over. Calls wait in order, so those that were approved are next, or further down."""
+        if any(call.started if self._is_delegated(call) else call.decision for call in self._open.values()):
+            await self.run_next()
 
     def close_all(self, cause: str) -> None:
         """Except those that a resume can finish, under their original key or through their children."""

@@ -1,5 +1,6 @@
 """A run's child sessions, and the tools whose work is done by them."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any
 from reinlog import events as ev
 from reinlog.budget.account import Account
 from reinlog.budget.ledger import MIN_MAX_TOKENS, WRAP_UP_EXTRA_TOKENS
+from reinlog.loop.family import Child
 from reinlog.loop.routing import Router
 from reinlog.loop.session import Session
 from reinlog.loop.setup import Setup
@@ -30,6 +32,7 @@ class Assignment:
     message: list[Prepared]
     brief: str = ""  # from the runtime, after the message
     done: Sequence[ev.DoneCall] = ()  # by earlier attempts, beside those that the parent knows as such
+    only_approved: bool = False  # its task is over, but for the calls that a person has approved
 
 
 RunChild = Callable[["Children", ev.ChildStarted, Assignment], Awaitable[ev.ChildEnded]]
@@ -48,6 +51,10 @@ class Delegating(Tool[..., Job], ABC):
     def vet(self, arguments: ev.Json, call_id: str, state: State, setup: Setup) -> None:
         """Raises Invalid for a call that does not fit the run as it stands."""
 
+    @abstractmethod
+    def setup_of(self, child: Child, parent: Setup) -> Setup:
+        """Enough for one of its children to run tools."""
+
 
 @dataclass
 class Children:
@@ -61,7 +68,7 @@ class Children:
 
     async def run(self, key: str, assignment: Assignment, call_id: str = "") -> ev.ChildEnded:
         """The same key names the same child after a crash, which then goes on, or is known to have finished."""
-        session, state = self.session, self.session.state
+        state = self.session.state
         child_id = sha256(f"{state.start.nonce}:{call_id}:{key}".encode()).hexdigest()[:16]
         if (known := state.children.get(child_id)) and known.is_finished:
             return known.report
@@ -72,8 +79,17 @@ class Children:
         context = state.ledger.last_context + results + WRAP_UP_EXTRA_TOKENS
         # After a critic, the parent already has its answer.
         self.account.kept = price.worst_case(context, MIN_MAX_TOKENS) if price and call_id else 0
-        session.record(start := ev.ChildStarted(child_id, assignment.role, assignment.name, call_id))
-        await session.commit()
+        return await self._start(ev.ChildStarted(child_id, assignment.role, assignment.name, call_id), assignment)
+
+    async def run_approved(self, child: Child, tool: Delegating) -> None:
+        start = copy.copy(child.start)
+        await self._start(
+            start, Assignment(start.role, start.name, tool.setup_of(child, self.setup), [], only_approved=True)
+        )
+
+    async def _start(self, start: ev.ChildStarted, assignment: Assignment) -> ev.ChildEnded:
+        self.session.record(start)
+        await self.session.commit()
         report = await self.run_child(self, start, assignment)
         self.were_stopped |= report.ending is None
         return report

@@ -10,6 +10,7 @@ class Child:
     start: ev.ChildStarted
     report: ev.ChildEnded
     is_running: bool = True
+    step: ev.PlanStep | None = None
 
     @property
     def is_finished(self) -> bool:

@@ -78,7 +78,7 @@ async def run_session(
 
 
 async def _run_child(
-    root: Mailbox, children: Children, start: ev.ChildStarted, assignment: Assignment
+    root: Mailbox, children: Children, start: ev.ChildStarted, assignment: Assignment, *, only_approved: bool = False
 ) -> ev.ChildEnded:
     """Its report is recorded however it ends, so that the parent's ledger is whole."""
     parent, setup, user = children.session, assignment.setup, children.session.state.start.user
@@ -99,9 +99,14 @@ async def _run_child(
         session.lineage = parent.lineage + f"{LINEAGE}{start.name}" * (start.role == "subagent")
         account = Account(session.state.ledger, setup.caps, setup.max_turns)
         account.open(start.child, setup.settings.name or "", session, children.account)
-        run, ending = Run(session, setup, account, mailbox, children.deps, partial(_run_child, root)), None
+        only_approved |= assignment.only_approved
+        run_child = partial(_run_child, root, only_approved=only_approved)
+        run, ending = Run(session, setup, account, mailbox, children.deps, run_child), None
         try:
-            if session.state.prompt.seq:
+            if only_approved:
+                if not session.state.is_finished:
+                    await run.run_approved()
+            elif session.state.prompt.seq:
                 ending = await run.run(None, user)
             else:
                 ending = await run.run(assignment.message, user, opening(parent.state, start, assignment))

@@ -84,6 +84,16 @@ class Run:
             await self.close()
         return ending
 
+    async def run_approved(self) -> None:
+        """Run the calls that a person has approved, and stop with no ending."""
+        try:
+            await self._intake.open(None)
+            await self._calls.run_approved()
+        finally:
+            with suppress(StoreError):
+                await self._session.commit()
+            await self.close()
+
     async def close(self) -> None:
         await self._calls.scratch.remove()
 

@@ -148,6 +148,7 @@ class State:
         self.children: dict[str, Child] = {}
         self.unresolved: dict[str, str] = {}  # the call with an unknown outcome, by tool
         self.resolved: set[str] = set()
+        self.approved_below: set[str] = set()  # calls of children
         self._denied_retries: set[str] = set()
         self._early_decisions: dict[str, ev.ApprovalDecided] = {}  # made after a crash, before the resume
         for event in events:
@@ -244,9 +245,10 @@ class State:
         if (child := self.children.get(start.child)) is None:
             child = self.children[start.child] = Child(start, ev.ChildEnded(start.child, ev.Bill()))
             self.prompt.children.append(child)
+            if start.role == "step":
+                progress = self.prompt.plan.steps[start.name]
+                progress.child, child.step = child, progress.step
         child.is_running = True
-        if start.role == "step":
-            self.prompt.plan.steps[start.name].child = child
 
     def _child_ended(self, report: ev.ChildEnded) -> None:
         child = self.children[report.child]
@@ -360,6 +362,8 @@ class State:
             name = call.name
         else:  # another session's call
             name = next((name for name, key in self.unresolved.items() if key == decision.call_id), "")
+            if decision.approved:
+                self.approved_below.add(decision.call_id)
         if (crashed := self.open.get(decision.call_id)) and crashed.started:
             self._early_decisions[decision.call_id] = decision
         resolves = self.unresolved.get(name) == decision.call_id

@@ -9,6 +9,7 @@ from reinlog import events as ev
 from reinlog.checks import convert_setting
 from reinlog.loop import notices
 from reinlog.loop.children import Children, Delegating, Job
+from reinlog.loop.family import Child
 from reinlog.loop.setup import ALWAYS_OFFERED, Setup
 from reinlog.loop.state import State
 from reinlog.loop.verdict import MOST_RETRIES, failure
@@ -54,6 +55,9 @@ class Planner(Delegating):
         tools = [*(spec.get("name", "") for spec in setup.definition.step_tools), *setup.offered.keys() - {PLAN}]
         if problems := list(problems_of(arguments["steps"], tools, plan, self._options.max_steps)):
             raise Invalid(((), problem) for problem in problems)
+
+    def setup_of(self, child: Child, parent: Setup) -> Setup:
+        return parent.derive(only={*(child.step.tools if child.step else ()), *ALWAYS_OFFERED})
 
     async def _carry_out(self, steps: list[Step], children: Children, call_id: str) -> Outcome | ev.RunEnded:
         plan = children.session.state.prompt.plan

@@ -46,6 +46,9 @@ class Subagent(Delegating):
         if earlier >= (most := setup.settings.max_subagents):
             raise Invalid([((), f"this task has had all of its {most} calls to subagents (max_subagents)")])
 
+    def setup_of(self, child: Child, parent: Setup) -> Setup:
+        return self.setup
+
     async def _carry_out(self, prompt: str, children: Children, call_id: str) -> Outcome | RunEnded:
         earlier = children.session.state.prompt.children
         done = [call for child in earlier if self._failed(child, call_id) for call in child.report.done]
