@@ -78,6 +78,18 @@ async def test_a_file_can_be_written_back_once_the_retry_has_changed_it(make_age
     assert Path("f").read_text() == "first"
 
 
+async def test_a_retry_runs_a_command_again_after_an_edit_but_not_after_a_look(make_agent):
+    append, test, look, edit = (
+        use("Bash", command=command) for command in ("echo row >> ledger", "cat code", "ls", "sed -i s/bad/fix/ code")
+    )
+    Path("code").write_text("bad")
+    script = [append, test, "5", look, append, edit, test, "4"]
+    agent = make_agent(*script, tools=["Bash"], sandbox={"write_workspace": True}, check=is_four)
+    result = await agent.run("go", session_id="s")
+    assert (Path("ledger").read_text(), result.tool_calls[-1].output) == ("row\n", "fix")
+    assert await difference(agent) == ""
+
+
 async def test_a_critic_judges_by_the_evidence_and_is_paid_from_the_same_cap(make_agent, provider):
     verdicts = iter(["I am not sure.", verdict(False, "No source.", "Cite the lookup."), verdict(True)])
     team = Team([use("lookup", key="k"), "first", "second"], lambda body: next(verdicts))

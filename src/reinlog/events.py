@@ -306,6 +306,7 @@ class ToolFinished(Event, tag="tool_finished"):
     polling: bool = False
     duration_ms: int = 0
     notes: dict[str, Note] = {}  # those that the call set
+    unchanged: bool = False  # it could have changed the workspace, and was seen not to
 
 
 class PolicyDecided(Event, tag="policy_decided"):

@@ -133,6 +133,8 @@ class Dispatcher:
             Notes(session.state.notes, session.redact),
             self._memory.view() if self._memory else None,
         )
+        is_watched = assessment.local and any(done.local for done in session.state.prompt.repeatable)
+        before = await self._fingerprint() if is_watched else None
         started = time.monotonic()
         try:
             if isinstance(tool, Delegating):
@@ -150,9 +152,13 @@ class Dispatcher:
         (status, parts), duration_ms = outcome, round((time.monotonic() - started) * 1000)
         text, media = await session.keep(parts)
         result = ToolFinished(call.id, text, status, media, "", tool.polling, duration_ms, context.notes.changes.copy())
+        result.unchanged = is_watched and before == await self._fingerprint()
         session.record(await self._checked(open_call, result))
         if commit:
             await session.commit()
+
+    async def _fingerprint(self) -> int:
+        return await asyncio.to_thread(self._setup.workspace.fingerprint, self.scratch.path)
 
     async def result_of(self, answer: ToolAnswered) -> ToolFinished:
         open_call = self._open[answer.call_id]

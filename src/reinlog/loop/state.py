@@ -164,8 +164,6 @@ class State:
                 self._replied(event)
             case ev.ToolStarted():
                 self.open[event.call_id].started = event
-                if event.local:  # from here on, running a command or writing a file again can give another outcome
-                    prompt.repeatable = [done for done in prompt.repeatable if not done.local]
             case ev.ToolFinished():
                 self._finished(event)
             case ev.ModelFailed():
@@ -330,6 +328,9 @@ class State:
         self.history.items.append(result)
         self.results[call.id] = result
         prompt.results.append(result)
+        if started and started.local and not result.unchanged:
+            # From here on, running a command or writing a file again can give another outcome.
+            prompt.repeatable = [done for done in prompt.repeatable if not done.local]
         if result.notes:
             changed = self.notes | result.notes
             self.notes = {key: changed[key] for key in current(changed, result.at)}

@@ -16,6 +16,7 @@ from reinlog.text import did_you_mean
 # Left out of a search unless it starts inside them.
 _CLUTTER = frozenset({".git", ".hg", ".venv", "node_modules", "__pycache__"})
 _FILES_TO_SUGGEST_FROM = 2000
+_CACHE = re.compile(r"\.git|__pycache__|\..*cache")  # commands that only read write to these too
 
 
 _PRIVATE_NAME = re.compile(rf"/(\.env|{re.escape(DEFAULT_FOLDER)}|\.(ssh|aws|gnupg|netrc|pgpass)(/|$))", re.I)
@@ -115,6 +116,19 @@ class Workspace:
                 yield entry.path
             elif entry.is_dir() and entry.name not in _CLUTTER:
                 yield from self.files(Path(entry.path))
+
+    def fingerprint(self, scratch: str) -> int:
+        """Differs once something has changed here, or in a run's scratch folder."""
+        mark = 0
+        for top in (str(self.root), scratch):
+            for folder, folders, files in os.walk(top):
+                folders[:] = [name for name in folders if not (_CACHE.fullmatch(name) or has_private_name(name))]
+                mark ^= hash((folder, *sorted(folders)))
+                for path in (os.path.join(folder, name) for name in files):
+                    with suppress(OSError):
+                        if top == scratch or not self.is_private(path):  # a store changes all the time
+                            mark ^= hash((path, (status := os.lstat(path)).st_ctime_ns, status.st_size))
+        return mark
 
     @contextmanager
     def folder_of(self, real: Path, *, create: bool = False) -> Iterator[int]:
