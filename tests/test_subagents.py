@@ -3,7 +3,7 @@ import json
 from pathlib import Path
 
 import pytest
-from double import use
+from double import Say, use
 from helpers import difference, lookup, text_of, until
 from team import Team, plan, step
 
@@ -213,6 +213,33 @@ async def test_a_child_that_fails_is_an_error_and_asking_again_repeats_none_of_i
     result = await agent.run("go", session_id="s")
     assert ([call.status for call in result.tool_calls], paid) == (["error", "ok"], [1])
     assert "max_turns=3" in result.tool_calls[0].output
+    assert await difference(agent) == ""
+
+
+@pytest.mark.parametrize(("limit", "low", "high"), [("max_turns", 3, 50), ("max_budget_usd", 0.07, 5)])
+@pytest.mark.parametrize("owner", ["root", "middle"])
+async def test_a_limit_fails_the_subagent_that_set_it_and_pauses_those_below(limit, low, high, owner, make_agent):
+    paid = []
+
+    def pay(amount: int) -> None:
+        paid.append(amount)
+
+    def worker(body):
+        if body.get("tool_choice", {}).get("type") == "none":
+            return "Half is paid."
+        return Say("Half is paid.", [use("pay", amount=len(paid))], tokens=900) if len(paid) < 6 else "ok"
+
+    team, limits = Team([ask("middle", "m"), "Done."], m=[ask("low", "l"), "ok"], l=worker), {owner: {limit: low}}
+    middle = make_agent(name="middle", tools=[make_agent(name="low", tools=[pay])], **limits.get("middle", {}))
+    agent = make_agent(team, tools=[middle], **limits.get("root", {}))
+    result = await agent.run("go", session_id="s")
+    if owner == "root":
+        assert (result.subtype, "Half is paid." in result.result) == (f"error_{limit}", True)
+        setattr(agent, limit, high)
+        result = await agent.run(session_id="s")
+        assert (result.result, result.tool_calls[0].output, paid) == ("Done.", "ok", [*range(6)])
+    else:
+        assert (result.result, f"{limit}={low}" in result.tool_calls[0].output) == ("Done.", True)
     assert await difference(agent) == ""
 
 

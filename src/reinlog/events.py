@@ -341,6 +341,7 @@ class RunEnded(Event, tag="run_ended"):
     duration_ms: int = 0
     final: bool = False  # resuming cannot change it; only a new prompt goes on
     outage: bool = False  # a provider, the store or a check broke down, through no fault of the task
+    limit_above: int = 0  # for a child that a limit has stopped: how many sessions up that limit was set
 
 
 class Routed(Event, tag="routed"):

@@ -154,25 +154,36 @@ class Account:
         yield from (room._replace(left=room.left - kept) for room in self._daily_rooms if priced)
 
     def _spent_turns(self, *, in_flight: bool) -> int | None:
-        """The limit on turns that has been reached, if any."""
-        for account in self._line:
+        """How far up the line a limit on turns has been reached, if one has."""
+        for above, account in enumerate(self._line):
             most = account.max_turns
             if (
                 most is not None
                 and account.ledger.prompt.turns + account._beyond_ledger(in_flight=in_flight).turns >= most
             ):
-                return most
+                return above
         return None
 
     def out_of_turns(self) -> RunEnded | None:
-        if (most := self._spent_turns(in_flight=False)) is None:
+        if (above := self._spent_turns(in_flight=False)) is None:
             return None
-        error = f"The prompt has used all of max_turns={most}. Raise it and resume to go on."
-        return RunEnded("error_max_turns", errors=(error,))
+        error = f"The prompt has used all of max_turns={self._line[above].max_turns}. Raise it and resume to go on."
+        return RunEnded("error_max_turns", errors=(error,), limit_above=above)
 
     def stop(self, *, priced: bool) -> RunEnded:
         """After a reservation was refused."""
-        return self.out_of_turns() or RunEnded("error_max_budget_usd", errors=(self.explain_stop(priced=priced),))
+        return self.out_of_turns() or RunEnded(
+            "error_max_budget_usd", errors=(self.explain_stop(priced=priced),), limit_above=self._tightest(priced)
+        )
+
+    def _tightest(self, priced: bool) -> int:
+        """How far up the line the limit with the least room is set. Of two equal ones, the higher has less left."""
+        _, name, cap = min(self._rooms(priced=priced))
+        for above, account in reversed(list(enumerate(self._line))):
+            limits = {room.name: room.cap for room in account.ledger.rooms(account.caps, priced=priced)}
+            if (limits | {"max_daily_usd": account.caps.daily}).get(name) == cap:
+                return above
+        return 0
 
     def explain_stop(self, *, priced: bool) -> str:
         left, name, cap = min(self._rooms(priced=priced))

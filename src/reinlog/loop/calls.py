@@ -7,7 +7,7 @@ from itertools import islice, takewhile
 from reinlog.events import RunEnded, ToolAnswered, ToolFinished, ToolStarted
 from reinlog.loop import notices
 from reinlog.loop.admission import Admission, Admitted
-from reinlog.loop.children import Children, Delegating
+from reinlog.loop.children import Children, Delegating, findings_with_subagents, gravest
 from reinlog.loop.family import Child
 from reinlog.loop.hook_points import HookPoints
 from reinlog.loop.recall import Recollection
@@ -53,7 +53,10 @@ class Dispatcher:
         await self._run(batch)
         if self._session.state.prompt.halted or not any(call.call.id in self._open for call in calls):
             return None
-        return self._pauses[0] if self._pauses else RunEnded("requires_action")
+        ending = gravest(self._pauses or [RunEnded("requires_action")])
+        if ending.result is None and ending.subtype != "requires_action":
+            ending.result = findings_with_subagents(self._session.state.prompt) or None
+        return ending
 
     async def _settle(self, call: OpenCall) -> None:
         """A call of an earlier prompt runs only if a person has approved it, or it is safe to finish."""

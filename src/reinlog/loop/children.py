@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any
@@ -14,7 +14,7 @@ from reinlog.loop.family import Child
 from reinlog.loop.routing import Router
 from reinlog.loop.session import Session
 from reinlog.loop.setup import Setup
-from reinlog.loop.state import State
+from reinlog.loop.state import Prompt, State
 from reinlog.tools.attachments import Prepared
 from reinlog.tools.definition import Assessment, Tool
 from reinlog.tools.outcome import Outcome
@@ -105,4 +105,20 @@ def can_go_on(report: ev.ChildEnded) -> bool:
 
 def pause_like(report: ev.ChildEnded, findings: str | None = None) -> ev.RunEnded:
     ending = report.ending or ev.RunEnded("error_during_execution", errors=("A child session was interrupted.",))
-    return ev.RunEnded(ending.subtype, findings, ending.errors, outage=ending.outage)
+    above = max(ending.limit_above - 1, 0)
+    return ev.RunEnded(ending.subtype, findings, ending.errors, outage=ending.outage, limit_above=above)
+
+
+def gravest(pauses: Iterable[ev.RunEnded]) -> ev.RunEnded:
+    """The same one, in whatever order the children stopped."""
+    return min(pauses, key=lambda ending: (ending.subtype == "requires_action", ending.subtype, ending.limit_above))
+
+
+def findings_with_subagents(prompt: Prompt) -> str:
+    """For a run that a limit stops while subagents work, at no cost."""
+    parts = [prompt.findings]
+    for child in prompt.children:
+        if child.start.role == "subagent" and (ending := child.report.ending):
+            state = "" if ending.subtype == "success" else " (unfinished)"
+            parts.append(f"{child.start.name}{state}\n{ending.result or ''}".strip())
+    return "\n\n".join(filter(None, parts))

@@ -3,7 +3,7 @@
 import asyncio
 
 from reinlog import events as ev
-from reinlog.loop.children import Assignment, Children, can_go_on, pause_like
+from reinlog.loop.children import Assignment, Children, can_go_on, gravest, pause_like
 from reinlog.loop.family import Progress
 from reinlog.loop.setup import ALWAYS_OFFERED
 from reinlog.loop.verdict import failure
@@ -29,8 +29,7 @@ class Schedule:
             return failure(self._prompt.halted)
         if not self._paused:
             return None
-        endings = [pause_like(report, wording.findings(self._plan)) for report in self._paused]
-        return min(endings, key=lambda ending: (ending.subtype == "requires_action", ending.subtype))
+        return gravest(pause_like(report, wording.findings(self._plan)) for report in self._paused)
 
     def _advance(self) -> None:
         self._block_dependants()

@@ -53,7 +53,7 @@ class Subagent(Delegating):
         earlier = children.session.state.prompt.children
         done = [call for child in earlier if self._failed(child, call_id) for call in child.report.done]
         report = await children.run("", Assignment("subagent", self.name, self.setup, [prompt], done=done), call_id)
-        if (ending := report.ending) is None or ending.subtype == "requires_action":
+        if (ending := report.ending) is None or ending.subtype == "requires_action" or ending.limit_above:
             return pause_like(report)
         if ending.subtype == "success":
             return Outcome("ok", [ending.result or ""])
