@@ -212,7 +212,7 @@ async def test_a_child_that_fails_is_an_error_and_asking_again_repeats_none_of_i
     agent = make_agent(team, tools=[make_agent(name="helper", tools=[pay, lookup], max_turns=3)])
     result = await agent.run("go", session_id="s")
     assert ([call.status for call in result.tool_calls], paid) == (["error", "ok"], [1])
-    assert "max_turns=3" in result.tool_calls[0].output
+    assert all(words in result.tool_calls[0].output for words in ("max_turns=3", 'taken effect:\n- pay {"amount":1}'))
     assert await difference(agent) == ""
 
 

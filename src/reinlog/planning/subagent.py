@@ -7,6 +7,7 @@ from pydantic import Field
 
 from reinlog.errors import ConfigError
 from reinlog.events import Json, RunEnded
+from reinlog.loop import notices
 from reinlog.loop.children import Assignment, Children, Delegating, Job, pause_like
 from reinlog.loop.family import Child
 from reinlog.loop.setup import Setup
@@ -58,7 +59,9 @@ class Subagent(Delegating):
         if ending.subtype == "success":
             return Outcome("ok", [ending.result or ""])
         findings = f"Its findings so far, which are not a finished answer:\n{ending.result}" if ending.result else ""
-        return Outcome("error", [f"{self.name} did not finish. {' '.join(ending.errors)}\n{findings}".strip()])
+        effects = f"These had taken effect:{notices.listed(report.done)}" if report.done else ""
+        lines = (f"{self.name} did not finish. {' '.join(ending.errors)}".strip(), effects, findings)
+        return Outcome("error", ["\n".join(filter(None, lines))])
 
     def _failed(self, child: Child, call_id: str) -> bool:
         """Asking it again is a retry, which must not repeat that one's effects."""
