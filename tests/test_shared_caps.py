@@ -73,6 +73,24 @@ async def test_max_turns_covers_the_children(make_agent, provider):
     assert await difference(agent) == ""
 
 
+@pytest.mark.parametrize(
+    ("limit", "values"), [("max_turns", (1, 2, 3, 50)), ("max_budget_usd", (0.04, 0.05, 0.06, 0.07, 1))]
+)
+async def test_a_plan_that_a_limit_stops_again_and_again_replays(limit, values, make_agent):
+    def part(body):
+        if body.get("tool_choice", {}).get("type") == "none":
+            return "findings"
+        return Say("ok", tokens=900) if "value of k" in str(body) else use("lookup", key="k")
+
+    team = Team([plan(*(step(name, tools=["lookup"]) for name in "ab")), "Done."], a=part, b=part)
+    agent = make_agent(team, tools=[lookup], planning=True)
+    for value in values:
+        setattr(agent, limit, value)
+        result = await agent.run("go" if value == values[0] else None, session_id="s")
+        assert result.subtype == ("success" if value == values[-1] else f"error_{limit}")
+        assert await difference(agent) == ""
+
+
 def test_four_processes_race_for_a_daily_cap(cli, provider):
     Path("racer.py").write_text(
         "import asyncio, reinlog\n"

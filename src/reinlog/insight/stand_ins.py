@@ -50,6 +50,8 @@ class RecordedAccount(Account):
         self._tape = tape
 
     def quote(self, want: Want) -> ev.ModelRequested | None:
+        if isinstance(following := self._tape.next_of_note(), ev.Notice) and following.kind == "continue":
+            return super().quote(want)  # there was room then, though another session may have taken it next
         if (made := self._tape.find(ev.ModelRequested)) is None:
             return None if self._recorded_stop() else super().quote(want)
         largest = made.counted[0] if made.counted else made.prompt_bound
@@ -60,4 +62,14 @@ class RecordedAccount(Account):
         return self._tape.find(ev.RunEnded, lambda end: end.subtype in ("error_max_budget_usd", "error_max_turns"))
 
     def stop(self, *, priced: bool) -> ev.RunEnded:
-        return copy.copy(self._recorded_stop()) or super().stop(priced=priced)
+        if recorded := self._recorded_stop():
+            return copy.copy(recorded)
+        if not self._rooms(priced=priced):  # the limit is another session's
+            return self.out_of_turns() or ev.RunEnded("error_max_budget_usd")
+        return super().stop(priced=priced)
+
+    def out_of_turns(self) -> ev.RunEnded | None:
+        following = self._tape.next_of_note()
+        if isinstance(following, ev.RunEnded) and following.subtype == "error_max_turns" and following.limit_above:
+            return copy.copy(following)
+        return super().out_of_turns()
