@@ -242,8 +242,9 @@ async def test_a_plan_that_runs_out_of_money_gives_its_findings_and_goes_on_when
     assert await difference(agent) == ""
 
 
-async def test_an_outage_is_not_a_failed_step(make_agent):
-    team = Team([plan(step("a")), "Done."], a=[Refuse(529)])
+@pytest.mark.parametrize("status", [529, 401])
+async def test_an_outage_or_a_wrong_key_is_not_a_failed_step(status, make_agent):
+    team = Team([plan(step("a")), "Done."], a=[Refuse(status)])
     agent = make_agent(team, planning=True, retry_timeout=0)
     assert states(await agent.run("go", session_id="s")) == {"a": "in_progress"}
     team.parts["a"] = ["back"]

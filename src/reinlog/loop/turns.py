@@ -26,6 +26,7 @@ from reinlog.models.faults import ModelFault
 
 _CLIPS = (8_000, 2_000, 500, 100)
 _TOO_MANY_BYTES = 413
+_WRONG_KEY_OR_MODEL = (401, 403, 404)
 _MOST_RECOVERIES = {"overflow": 4, "signature": 1, "refused_block": 8}
 
 Step = RunEnded | Notice | None
@@ -183,13 +184,13 @@ class Turns:
         elif outcome.is_outage:
             return self._after_outage(outcome)
         elif outcome.status != 400:
-            return failure(outcome.message)
+            return _ended_by(outcome)
         # The model will not write one, and asking again at every step would only cost more.
         return compaction.transcript(self._state, keep_from, limit // 2)
 
     def _count_recovery(self, fault: ModelFault) -> RunEnded | None:
         self._recoveries[fault.kind] += 1
-        return failure(fault.message) if self._recoveries[fault.kind] > _MOST_RECOVERIES.get(fault.kind, 0) else None
+        return _ended_by(fault) if self._recoveries[fault.kind] > _MOST_RECOVERIES.get(fault.kind, 0) else None
 
     def _after_outage(self, fault: ModelFault) -> Step:
         if self._router.fall_back(fault.message):
@@ -212,3 +213,8 @@ class Turns:
             self._session.record(GenerationStarted("signature"))
             return None
         return self.refusals.withhold(fault, context)
+
+
+def _ended_by(fault: ModelFault) -> RunEnded:
+    """A wrong key is no fault of a step's task, so the step waits for a resume."""
+    return RunEnded("error_during_execution", errors=(fault.message,), outage=fault.status in _WRONG_KEY_OR_MODEL)
