@@ -355,6 +355,18 @@ async def test_a_call_in_a_plans_step_is_confirmed_through_its_session(stopped_s
     )
 
 
+async def test_a_subagents_bash_writes_in_the_sessions_workspace_but_not_in_one_that_it_names(stopped_server, provider):
+    Path("own").mkdir()
+    Path("here.toml").write_text('tools = ["Bash"]\n')
+    Path("away.toml").write_text('tools = ["Bash"]\nworkspace = "own"\n')
+    Path("agent.toml").write_text('tools = ["here.toml", "away.toml"]\n')
+    server = await stopped_server.start("agent.toml")
+    calls = [use(name, prompt="do it") for name in ("here", "away")]
+    provider.script = Team([*calls, "Done."], it=[use("Bash", command="echo x > f"), "ok"])
+    await server.turn(session := await server.session(agent="agent_agent"), "go")
+    assert (Path(".reinlog/workspaces", session, "f").read_text(), Path("own/f").exists()) == ("x\n", False)
+
+
 async def test_the_operators_hooks_and_cap_bind_clients_agents(stopped_server, provider):
     Path("guard.py").write_text(
         "def guard(data, *_): return {'decision': 'block', 'reason': 'No.'} if 'forbidden' in data['prompt'] else {}\n"

@@ -4,7 +4,7 @@ import asyncio
 import copy
 import os
 from collections import Counter
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, fields
 from decimal import Decimal
@@ -49,6 +49,15 @@ def _within_budget(agent: Agent, budget: Decimal) -> Settings:
     settings.max_session_usd = budget if own is None else min(budget, Decimal(str(own)))
     settings.max_budget_usd = None if agent.max_budget_usd is DEFAULT_CAP else agent.max_budget_usd
     return settings
+
+
+def _writing(tools: Sequence[object], sandbox: Mapping[str, object] | None) -> Json:
+    """The settings that let Bash write in a session's own workspace, also for the subagents that work there."""
+    entries = [copy.copy(entry) if isinstance(entry, Settings) else entry for entry in tools]
+    for subagent in (entry for entry in entries if isinstance(entry, Settings)):
+        changes = _writing(subagent.tools, subagent.sandbox)
+        vars(subagent).update(changes if subagent.workspace == "." else {"tools": changes["tools"]})
+    return {"tools": entries, "sandbox": {"write_workspace": True, **(sandbox or {})} if "Bash" in tools else sandbox}
 
 
 def check_budget(agent: Agent, budget: Decimal | None) -> None:
@@ -120,8 +129,8 @@ class Catalogue:
 
     def _make(self, settings: Json) -> Agent:
         own = [secret for secret in (self._options.api_key, self._options.webhook_secret) if secret]
-        if "workspace" not in settings and "Bash" in settings.get("tools", ()):
-            settings = settings | {"sandbox": {"write_workspace": True} | (settings.get("sandbox") or {})}
+        if "workspace" not in settings:
+            settings = settings | _writing(settings.get("tools", ()), settings.get("sandbox"))
         settings = settings | {"secrets": [*settings.get("secrets", ()), *own]}
         settings.setdefault("workspace", self._nowhere)
         return Agent(**settings)
