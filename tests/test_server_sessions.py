@@ -241,6 +241,14 @@ async def test_last_event_id_resumes_from_any_event_with_no_gap_or_repeat(server
     assert (response.status, len(set(ids))) == (400, len(ids))
 
 
+async def test_events_are_listed_between_bounds_at_the_ends_of_the_calendar(server, provider):
+    provider.script = ["Hello."]
+    await server.turn(session := await server.session(), "hi")
+    first, last = "0001-01-01T00:00:00+23:00", "9999-12-31T23:59:59-23:00"
+    assert said(await server.events(session, created_at_gte=first, created_at_lte=last)) == ["Hello."]
+    assert await server.events(session, created_at_gte=last) == await server.events(session, created_at_lte=first) == []
+
+
 async def test_a_reader_that_stops_reading_holds_up_nothing_and_misses_nothing(stopped_server, provider):
     Path("defaults.toml").write_text('max_turns = "none"\nmax_budget_usd = "none"\ncontext_window = 100000\n')
     server, steps = await stopped_server.start("--defaults", "defaults.toml"), 300

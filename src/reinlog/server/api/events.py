@@ -24,6 +24,8 @@ from reinlog.server.records import Served, new_id, now_ms
 from reinlog.server.sessions import Delivery
 from reinlog.server.toolset import WORKER_TOOLS
 
+_LAST_MS = 253_402_300_799_999  # of the year 9999; an offset can put a bound beyond what a date can hold
+
 
 class _Interrupt(Params, tag="user.interrupt"):
     session_thread_id: str | None = None
@@ -158,7 +160,7 @@ async def _all_events(store: Store, session: Served) -> AsyncGenerator[ev.Json, 
 
 async def list_all(call: Call) -> ev.Json:
     session, query = await session_for(call), call.query(_Query)
-    earliest, latest = (iso(bound) for bound in query.span().values())
+    earliest, latest = (iso(bound and min(max(bound, 0), _LAST_MS)) for bound in query.span().values())
     cursor, is_forward, position = int(query.page.lstrip("b") or 0), query.order == "asc", 0
     found: deque[tuple[int, ev.Json]] = deque(maxlen=query.limit + 1)
     async with aclosing(_all_events(call.services.store, session)) as events:
