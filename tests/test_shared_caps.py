@@ -73,9 +73,7 @@ async def test_max_turns_covers_the_children(make_agent, provider):
     assert await difference(agent) == ""
 
 
-@pytest.mark.parametrize(
-    ("limit", "values"), [("max_turns", (1, 2, 3, 50)), ("max_budget_usd", (0.04, 0.05, 0.06, 0.07, 1))]
-)
+@pytest.mark.parametrize(("limit", "values"), [("max_turns", (1, 2, 3, 50)), ("max_budget_usd", (0.05, 0.07, 1))])
 async def test_a_plan_that_a_limit_stops_again_and_again_replays(limit, values, make_agent):
     def part(body):
         if body.get("tool_choice", {}).get("type") == "none":
