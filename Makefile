@@ -32,6 +32,7 @@ bench: .venv/with-dev
 	$(BIN)/python bench/memory.py
 	$(BIN)/python bench/plans.py
 	$(BIN)/python bench/server.py
+	$(BIN)/python bench/stores.py
 	$(BIN)/python bench/run.py
 
 $(BIN)/pip:

@@ -22,7 +22,8 @@ async def reinlog(url, folder, variant):
 
     model, tools = f"openai:{MODEL}" if variant == "openai" else MODEL, [tool(lookup, read_only=variant != "effects")]
     limits = {"max_turns": MAX_TURNS, "max_budget_usd": 1000}
-    async with Agent(model, base_url=url, api_key=KEY, tools=tools, store=f"{folder}/journal.db", **limits) as agent:
+    store = folder if "://" in folder else f"{folder}/journal.db"
+    async with Agent(model, base_url=url, api_key=KEY, tools=tools, store=store, **limits) as agent:
         yield run
 
 
@@ -110,11 +111,17 @@ async def langgraph(url, folder, variant):
         return "".join([chunk.text async for chunk, _ in chunks if chunk.type != "tool"])
 
     saver = contextlib.nullcontext()
-    if variant:
+    if variant == "postgres":
+        from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
+
+        saver = AsyncPostgresSaver.from_conn_string(folder)
+    elif variant:
         from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 
         saver = AsyncSqliteSaver.from_conn_string(f"{folder}/db")
     async with saver as checkpointer:
+        if variant == "postgres":
+            await checkpointer.setup()
         model = ChatAnthropic(model=MODEL, base_url=url, api_key=KEY, max_tokens=1024)
         agent = create_agent(model, [lookup], checkpointer=checkpointer)
         yield run

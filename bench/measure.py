@@ -30,13 +30,14 @@ async def measure(driver, variant, url, folder, steps, rounds=1, sessions=1, del
         if warm:
             await run("steps=2", "warm-up")
             calls.clear()
-        before = cpu_seconds()
+        before, started_at = cpu_seconds(), time.time()
         for number in range(rounds):
             texts += await asyncio.gather(*(run(prompt, f"s{number}-{session}") for session in range(sessions)))
         used, finished_at = cpu_seconds() - before, time.time()
     assert sorted(calls) == sorted([f"k{step}" for step in range(steps)] * len(texts)), "wrong tool calls"
     assert all(text.endswith(f"done {steps}") for text in texts), texts[0]
-    return {"cpu_ms": used * 1000 / len(calls), "finished_at": finished_at, "peak_mb": peak_megabytes()}
+    rates = {"cpu_ms": used * 1000 / len(calls), "per_second": len(calls) / (finished_at - started_at)}
+    return rates | {"finished_at": finished_at, "peak_mb": peak_megabytes()}
 
 
 if __name__ == "__main__":

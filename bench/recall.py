@@ -1,6 +1,6 @@
 """How well memory finds things, through its public interface. Needs ../shared/data/recall/.
 
-    python bench/recall.py [--embedder none]
+    python bench/recall.py [--embedder none] [--store URL]
 
 "Recalled" is what a run would be shown. Unrelated messages are everyday chat and questions about other things.
 """
@@ -121,5 +121,7 @@ async def main(folder, embedder):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--embedder", default="auto")
+    parser.add_argument("--store", help="an empty Postgres database")
     with tempfile.TemporaryDirectory() as scratch:
-        asyncio.run(main(scratch, parser.parse_args().embedder))
+        options = parser.parse_args()
+        asyncio.run(main(options.store or scratch, options.embedder))

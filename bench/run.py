@@ -21,13 +21,14 @@ from pathlib import Path
 from statistics import median
 
 HERE = Path(__file__).resolve().parent
+LANGGRAPH_ON_POSTGRES = ["langgraph-checkpoint-postgres", "psycopg[binary]"]
 PACKAGES = {
     "reinlog": [HERE.parent],
     "sdk_loop": ["anthropic"],
     "sdk_runner": ["anthropic"],
     "pydantic_ai": ["pydantic-ai-slim[anthropic]"],
     "openai_agents": ["openai-agents"],
-    "langgraph": ["langchain", "langchain-anthropic", "langgraph-checkpoint-sqlite"],
+    "langgraph": ["langchain", "langchain-anthropic", "langgraph-checkpoint-sqlite", *LANGGRAPH_ON_POSTGRES],
     "agno": ["agno", "anthropic", "sqlalchemy[asyncio]"],
     "strands": ["strands-agents[anthropic]"],
     "claude_agent_sdk": ["claude-agent-sdk"],

@@ -156,7 +156,7 @@ async def test_300_sessions_come_through_killed_and_frozen_workers_and_restarted
         file.write('[[schedules]]\ncron = "* * * * *"\ntimezone = "UTC"\nprompt = "tick"\n')
     try:
         async with running_fleet(provider, "payer.toml", "spender.toml", "--max-runs", "15") as fleet:
-            *servers, a, b, c = await fleet.add_all("serve", "serve", "worker", "worker", "worker")
+            servers = await fleet.add_all("serve", "serve")
 
             async def progress(more):
                 wanted = len(paid()) + more
@@ -169,19 +169,20 @@ async def test_300_sessions_come_through_killed_and_frozen_workers_and_restarted
                 return await servers[n % 2].session(agent=agent, initial_events=[message(f"s{n}")])
 
             sessions = await asyncio.gather(*map(start, range(300)))
+            a, b, c = await fleet.add_all("worker", "worker", "worker")
             streams = asyncio.gather(*(follow(servers[:: 1 if n % 2 else -1], one) for n, one in enumerate(sessions)))
-            await progress(60)
+            await progress(40)
             await a.stop()
             await a.start()
-            await progress(60)
+            await progress(40)
             b.process.send_signal(signal.SIGSTOP)
             await asyncio.sleep(10)
             b.process.send_signal(signal.SIGCONT)
             for service in (fleet.postgres, fleet.temporal):
-                await progress(60)
+                await progress(40)
                 await asyncio.to_thread(service.crash)
                 await asyncio.to_thread(service.start)
-            await progress(60)
+            await progress(40)
             await asyncio.gather(c.stop(), servers[1].stop())
             await asyncio.gather(c.start(), servers[1].start())
 

@@ -90,7 +90,7 @@ class Translator:
                 self._below = self._below if event.mid_run else {}
                 yield message_view(event)
             case ev.CancelRequested():
-                self._is_cancelled = self._is_in_a_run
+                self._is_cancelled, self._below = self._is_in_a_run, {}
                 yield {"type": "user.interrupt", "id": event.ref}
             case ev.PolicyDecided():
                 yield from self._decided_by_policy(event)

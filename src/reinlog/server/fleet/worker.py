@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import signal
+import warnings
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
@@ -47,6 +48,7 @@ class Runner(Member):
 
     async def start(self) -> None:
         logging.getLogger("temporalio.activity").setLevel(logging.ERROR)  # a traceback for each take-over otherwise
+        warnings.filterwarnings("ignore", "Cannot find activity to cancel")  # it had just ended
         for name, (seconds, _) in self._timetable.items():
             action = client.ScheduleActionStartWorkflow(
                 ChoreWorkflow.run, name, id=f"reinlog-{name}", task_queue=CHORES, task_timeout=SILENCE
