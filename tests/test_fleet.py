@@ -128,7 +128,8 @@ async def follow(servers, session):
     seen = []
     for server in itertools.cycle(servers):
         with suppress(anthropic.APIError, httpx2.HTTPError):
-            if not (seen := seen or (await server.api.sessions.events.list(session, limit=1)).data):
+            first = seen or (await server.api.sessions.events.list(session, limit=1)).data
+            if not (seen := first if first[0].processed_at else []):
                 await asyncio.sleep(2)
                 continue
             headers = {"last-event-id": seen[-1].id}
@@ -176,8 +177,9 @@ async def test_300_sessions_come_through_killed_and_frozen_workers_and_restarted
             await a.start()
             await progress(40)
             b.process.send_signal(signal.SIGSTOP)
-            await asyncio.sleep(10)
+            await asyncio.sleep(15)
             b.process.send_signal(signal.SIGCONT)
+            await until(lambda: "taken over" in b.log.read_text())
             for service in (fleet.postgres, fleet.temporal):
                 await progress(40)
                 await asyncio.to_thread(service.crash)

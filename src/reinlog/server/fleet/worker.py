@@ -94,10 +94,10 @@ class Runner(Member):
             os.kill(os.getpid(), signal.SIGTERM)
 
     @activity.defn(name="advance")
-    async def _advance(self, session_id: str) -> bool:
+    async def _advance(self, session_id: str, is_retry: bool) -> bool:
         # If only Temporal has lost sight of the run, it is still going here.
         if not (is_adopted := session_id in self._running):
-            self._running[session_id] = asyncio.create_task(self._take_over(session_id, activity.info().attempt > 1))
+            self._running[session_id] = asyncio.create_task(self._take_over(session_id, is_retry))
         task = self._running[session_id]
         try:
             await _beating(task)
