@@ -36,7 +36,7 @@ def model():
         try:
             yield f"http://127.0.0.1:{int(server.stdout.readline())}"
         finally:
-            server.terminate()
+            server.kill()
 
 
 async def steps(options):
@@ -101,7 +101,7 @@ async def fleet(options):
                 status = Path(f"/proc/{member.process.pid}/status").read_text()
                 print(member.command, int(status.split("VmHWM:")[1].split()[0]) // 1024, "MB")
             for how in (signal.SIGKILL, signal.SIGSTOP):
-                ids = await asyncio.gather(*(start("steps=1 delay_ms=60000") for _ in range(20)))
+                ids = await asyncio.gather(*(start("steps=1 delay_ms=600000") for _ in range(20)))
                 owned = f"SELECT count(*) FROM reinlog.sessions WHERE id IN {tuple(ids)} AND owner NOTNULL AND epoch"
                 while count(f"{owned} = 1") < 20:
                     await asyncio.sleep(0.1)

@@ -310,7 +310,7 @@ async def test_a_restart_stops_children_at_any_depth_between_their_steps_and_cut
     agent = make_agent(team, tools=[work, pay, make_agent(name="helper", tools=[work, pay])], planning=True)
     with pytest.raises(Restart):
         await agent.run("go", session_id="s")
-    assert (ended, paid, of_type(await agent.history("s"), "run_ended")) == ([0, 0.2], [], [])
+    assert (sorted(ended), paid, of_type(await agent.history("s"), "run_ended")) == ([0, 0.2], [], [])
     result = await agent.run(session_id="s")
     assert (result.subtype, len(began), sorted(paid), result.unconfirmed_cost_usd) == ("success", 2, [1, 2], 0)
     assert await difference(agent) == ""

@@ -14,6 +14,7 @@ from helpers import difference, lookup, texts_in
 from services import PASSWORD, Postgres, Redis
 
 from reinlog import ConfigError, Memory, StoreError, tool
+from reinlog.journal import open_store
 
 REMOTE = "openai:text-embedding-3-small"
 
@@ -177,3 +178,18 @@ async def test_migrate_refuses_a_target_with_other_sessions_and_a_source_that_is
     assert "already has other sessions" in cli("migrate", "a.db", "b.db").stderr
     assert "the same store" in cli("migrate", "a.db", "./a.db").stderr
     assert ("does not exist" in cli("migrate", "c.db", "d.db").stderr, Path("d.db").exists()) == (True, False)
+
+
+@pytest.mark.parametrize("kind", [Postgres, Redis])
+async def test_an_owner_is_seen_to_be_alive_again_after_its_server_restarts(kind):
+    with kind() as server:
+        store, other = open_store(url := server.new_store()), open_store(url)
+        lease = await store.claim("s", user=None, agent=None, create=True, wait=0, on_mail=lambda: None)
+        await asyncio.to_thread(server.stop)
+        await asyncio.to_thread(server.start)
+        async with asyncio.timeout(10):
+            while (await other.session("s")).status != "running":
+                await asyncio.sleep(0.05)
+        await store.release(lease)
+        assert (await other.session("s")).status == "interrupted"
+        await asyncio.gather(store.close(), other.close())

@@ -2,8 +2,9 @@
 
 import logging
 import os
-import time
+import threading
 from collections.abc import Callable
+from contextlib import suppress
 from importlib.resources import files
 from typing import Any, TypeVar
 
@@ -29,7 +30,8 @@ class Link:
         except (ValueError, TypeError) as error:
             raise unusable(url, error) from None
         self.script = self._client.register_script((files(__package__) / "redis.lua").read_bytes())
-        self._subscriber: Any = None
+        self._stopped, self._channel = threading.Event(), self._client.pubsub()
+        self._keeper = threading.Thread(target=self._stay, name="reinlog-presence", daemon=True)
 
     async def call(self, work: Callable[[Any], T]) -> T:
         try:
@@ -49,21 +51,22 @@ class Link:
         client.setnx("reinlog:format", FORMAT_VERSION)
         check_version(self._url, int(client.get("reinlog:format")))
         # An owner is alive for as long as its channel has a subscriber.
-        channel = client.pubsub()
-        channel.subscribe(**{f"reinlog:owner:{self.token}": lambda message: None})
-        channel.get_message(timeout=10)
-        self._subscriber = channel.run_in_thread(1, daemon=True, exception_handler=lambda *failure: time.sleep(0.2))
+        self._channel.subscribe(f"reinlog:owner:{self.token}")
+        self._channel.get_message(timeout=10)
+        self._keeper.start()
+
+    def _stay(self) -> None:
+        while not self._stopped.wait(0.5):
+            with suppress(RedisError):
+                self._channel.get_message()  # which subscribes again after a lost connection
 
     def is_alive(self, client: Any, token: str) -> bool:
         return bool(client.pubsub_numsub(f"reinlog:owner:{token}")[0][1])
 
     def close(self) -> None:
         if self.threads.are_ours:
-            if self._subscriber:
-                self._subscriber.stop()
-                try:
-                    self._client.publish(f"reinlog:owner:{self.token}", "")  # wakes it
-                    self._subscriber.join(2)
-                except (RedisError, RuntimeError):  # the server is gone, or this is that thread
-                    pass
+            self._stopped.set()
+            if self._keeper.is_alive() and self._keeper is not threading.current_thread():
+                self._keeper.join()
+            self._channel.close()
             self._client.close()
