@@ -193,3 +193,15 @@ async def test_an_owner_is_seen_to_be_alive_again_after_its_server_restarts(kind
         await store.release(lease)
         assert (await other.session("s")).status == "interrupted"
         await asyncio.gather(store.close(), other.close())
+
+
+async def test_a_session_whose_run_ended_in_an_outage_is_free_for_other_replicas_afterwards(make_agent):
+    with Redis() as server:
+        url = server.new_store()
+        agent = make_agent(lambda body: server.stop() or "lost", store=url)
+        assert "Cannot use the store" in (await agent.run("go", session_id="s")).errors[0]
+        await asyncio.to_thread(server.start)
+        await asyncio.sleep(1)  # the first replica shows that it is alive again
+        other = make_agent("ok", store=url, busy_timeout=5)
+        assert (await other.run(session_id="s")).result == "ok"
+        await asyncio.gather(agent.aclose(), other.aclose())

@@ -59,7 +59,7 @@ async def migrate(source: Store, target: Store, progress: Callable[[int, int], o
         _verify(f"session {session_id!r}", copy := await read(session_id), await target.copy_out(session_id))
         copied.sessions, copied.events = copied.sessions + 1, copied.events + len(copy.events)
         progress(done, 2 * len(ids))
-    _verify("the list of sessions", await source.session_ids(), await target.session_ids())
+    _verify("the list of sessions", set(await source.session_ids()), set(await target.session_ids()))
     _verify("the spend", sorted(await source.spend()), sorted(await target.spend()))
     return copied
 

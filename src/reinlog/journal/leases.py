@@ -11,6 +11,7 @@ from reinlog.journal.store import Lease
 
 _MAIL_POLL_SECONDS = 0.1
 _CLAIM_POLL_SECONDS = 0.02
+_RELEASE_RETRY_SECONDS = 0.5
 
 
 class Claim(NamedTuple):
@@ -46,6 +47,8 @@ class Leases(ABC):
         self._leases: dict[str, tuple[Lease, asyncio.AbstractEventLoop]] = {}
         self._queues: dict[str, list[Lease]] = {}
         self._watchers: dict[asyncio.AbstractEventLoop, asyncio.Task[None]] = {}
+        self._unreleased: set[Lease] = set()  # while the store was down. Other processes take them for running.
+        self._releasing: asyncio.Task[None] | None = None
 
     @abstractmethod
     async def _take(self, claim: Claim) -> bool:
@@ -75,6 +78,7 @@ class Leases(ABC):
         # Runs in this process take their turns in the order in which they came.
         queue, claim = self._queues.setdefault(session_id, []), Claim(lease, user, agent, create, parent)
         queue.append(lease)
+        self._release_later()  # the event loop that was trying may have ended
         try:
             deadline = loop.time() + wait
             while queue[0] is not lease or not await self._take(claim):
@@ -101,10 +105,29 @@ class Leases(ABC):
     async def release(self, lease: Lease) -> None:
         try:
             await self._give_up(lease)
+        except StoreError:
+            self._unreleased.add(lease)
+            self._release_later()
+            raise
         finally:
             _, loop = self._leases.pop(lease.session_id)
             if not any(other is loop for _, other in list(self._leases.values())):
                 self._watchers.pop(loop).cancel()
+
+    def _release_later(self) -> None:
+        async def keep_trying() -> None:
+            while self._unreleased:
+                with suppress(StoreError):
+                    await self._give_up(lease := next(iter(self._unreleased)))
+                    self._unreleased.discard(lease)
+                    continue
+                await asyncio.sleep(_RELEASE_RETRY_SECONDS)
+
+        if self._unreleased and (self._releasing is None or self._releasing.done()):
+            self._releasing = asyncio.create_task(keep_trying())
+
+    async def close(self) -> None:
+        self._unreleased.clear()  # they end with the connection
 
     async def _watch_inbox(self) -> None:
         """Notice mail from other processes, with one query for all the sessions that run here."""

@@ -96,6 +96,7 @@ class RedisStore(Leases):
         await self._open()
 
     async def close(self) -> None:
+        await super().close()
         self._link = None
         await asyncio.to_thread(self._close)
 

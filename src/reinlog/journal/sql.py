@@ -93,6 +93,7 @@ class SqlStore(Leases):
         await self._open(create=True)
 
     async def close(self) -> None:
+        await super().close()
         await self.backend.close()
 
     async def create(

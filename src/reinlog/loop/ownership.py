@@ -50,7 +50,7 @@ async def _own(
             yield Session(store, lease, state, setup.redact, told), mailbox
     finally:
         mailbox.close()
-        with suppress(StoreError):  # the lease then ends with this process
+        with suppress(StoreError):  # the store tries again by itself
             await store.release(lease)
 
 

@@ -128,10 +128,9 @@ class Catalogue:
         return agent
 
     def _make(self, settings: Json) -> Agent:
-        own = [secret for secret in (self._options.api_key, self._options.webhook_secret) if secret]
         if "workspace" not in settings:
             settings = settings | _writing(settings.get("tools", ()), settings.get("sandbox"))
-        settings = settings | {"secrets": [*settings.get("secrets", ()), *own]}
+        settings = settings | {"secrets": [*settings.get("secrets", ()), *self._options.secrets]}
         settings.setdefault("workspace", self._nowhere)
         return Agent(**settings)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from reinlog.events import Json
+from reinlog.journal.location import Url, locate
 
 MAX_BODY_BYTES = 32 << 20
 
@@ -27,3 +28,8 @@ class Options:
     api_key: str | None = field(default=None, repr=False)
     webhook_secret: str | None = field(default=None, repr=False)
     temporal_key: str | None = field(default=None, repr=False)
+
+    @property
+    def secrets(self) -> list[str]:
+        passwords = records.secrets if isinstance(records := locate(self.records), Url) else []
+        return [secret for secret in (self.api_key, self.webhook_secret, self.temporal_key, *passwords) if secret]
