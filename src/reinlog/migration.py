@@ -6,7 +6,7 @@ from typing import Any
 
 from reinlog.errors import ConfigError, SessionBusyError, StoreError
 from reinlog.journal import Erasure, Store
-from reinlog.journal.backend import Backend, Connection
+from reinlog.journal.backend import Backend, Connection, without_nul
 from reinlog.journal.location import Url
 from reinlog.journal.sql import SqlStore
 from reinlog.journal.store import Copy
@@ -41,12 +41,12 @@ async def migrate(source: Store, target: Store, progress: Callable[[int, int], o
             f"{target.location} already has other sessions, such as {min(foreign)!r}. Use an empty store."
         )
     moves_memory = isinstance(source, SqlStore) and isinstance(target, SqlStore)
+    moved = {str(source.location): str(target.location)} if moves_memory else {}
 
     async def read(session_id: str) -> Copy:
         copy = await source.copy_out(session_id)
         if copy.info.status == "running":
             raise SessionBusyError(f"Session {session_id!r} is running. Stop everything that uses the store first.")
-        moved = {str(source.location): str(target.location)} if moves_memory else {}
         return copy._replace(links=sorted(Erasure(origin, moved.get(store, store)) for origin, store in copy.links))
 
     if isinstance(source, SqlStore):
@@ -101,7 +101,7 @@ async def _copy_tables(source: Backend, target: Backend | None, copied: Copied) 
 
 
 def _comparable(rows: list[Any]) -> list[list[Any]]:
-    return [[value.replace("\0", "\ufffd") if isinstance(value, str) else value for value in row] for row in rows]
+    return [list(map(without_nul, row)) for row in rows]
 
 
 async def _insert(backend: Backend, table: str, rows: list[Any]) -> None:

@@ -6,7 +6,7 @@ from typing import Any, Protocol, TypeVar
 
 import msgspec
 
-from reinlog.journal.location import Url
+from reinlog.journal.location import DEFAULT_FOLDER, Url
 
 T = TypeVar("T")
 IN_LIST = "IN (SELECT value FROM json_each(?))"
@@ -23,6 +23,11 @@ def listed(values: Iterable[object]) -> Listed:
     text = Listed(msgspec.json.encode(values := list(values)).decode())
     text.values = values
     return text
+
+
+def without_nul(value: Any) -> Any:
+    """As Postgres keeps it, which has no NUL in text."""
+    return value.replace("\0", "\ufffd") if isinstance(value, str) else value
 
 
 class Rows(Protocol):
@@ -70,6 +75,11 @@ class Owners(Protocol):
 class Backend:
     location: Path | Url
     is_in_use: Callable[[], bool] = staticmethod(lambda: False)
+
+    @property
+    def folder(self) -> Path:
+        """What files that go with the store are kept in, or relative to."""
+        return self.location.parent if isinstance(self.location, Path) else Path(DEFAULT_FOLDER).resolve()
 
     async def connect(self, *, create: bool = False) -> tuple[Transactions, Owners]:
         """Raises SessionError if there is no store, unless it is to be created."""

@@ -9,7 +9,7 @@ from typing import Any
 import psycopg
 from psycopg.adapt import Transformer
 
-from reinlog.journal.backend import FOR_UPDATE, IN_LIST, Listed
+from reinlog.journal.backend import FOR_UPDATE, IN_LIST, Listed, without_nul
 
 _IN_QUERIES = {
     re.escape(IN_LIST): "= ANY(?)",
@@ -53,7 +53,7 @@ def _storable(value: Any) -> Any:
         return list(map(_storable, value.values))
     if isinstance(value, bool):  # a count, as in SQLite
         return int(value)
-    return value.replace("\0", "\ufffd") if isinstance(value, str) else value  # Postgres has no NUL in text
+    return without_nul(value)
 
 
 class Pending:

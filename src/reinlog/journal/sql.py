@@ -212,19 +212,12 @@ class SqlStore(Leases):
         await database.write(lambda db: db.execute(query, (lease.key, upto, lease.key, lease.epoch)), repeatable=True)
 
     async def with_mail(self) -> list[str]:
-        database, _ = await self._open()
         query = "SELECT id FROM sessions WHERE key IN (SELECT session FROM inbox)"
-        return [session_id for (session_id,) in await database.read(lambda db: db.execute(query).fetchall())]
+        return [session_id for (session_id,) in await self.backend.rows(query, ())]
 
     async def inbox(self, session_id: str) -> list[tuple[int, Mail]]:
-        database, _ = await self._open()
-        rows = await database.read(
-            lambda db: db.execute(
-                "SELECT inbox.id, body FROM inbox JOIN sessions ON key = session WHERE sessions.id = ? ORDER BY 1",
-                (session_id,),
-            ).fetchall()
-        )
-        return [(number, decode_mail(body)) for number, body in rows]
+        query = "SELECT inbox.id, body FROM inbox JOIN sessions ON key = session WHERE sessions.id = ? ORDER BY 1"
+        return [(number, decode_mail(body)) for number, body in await self.backend.rows(query, [session_id])]
 
     async def put_blob(self, lease: Lease, data: bytes) -> str:
         database, _ = await self._open()
@@ -269,10 +262,7 @@ class SqlStore(Leases):
         )
 
     async def spend(self, *, since: str = "") -> list[tuple[SpendKey, Spent]]:
-        database, _ = await self._open()
-        rows = await database.read(
-            lambda db: db.execute("SELECT * FROM spend WHERE day >= ?", (since,)).fetchall(), bulk=True
-        )
+        rows = await self.backend.rows("SELECT * FROM spend WHERE day >= ?", [since], may_be_slow=True)
         return [(SpendKey(*row[:5]), Spent(*row[5:])) for row in rows]
 
     async def daily_use(self, lease: Lease, agent: str) -> DailyUse:

@@ -4,10 +4,9 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from functools import partial
-from pathlib import Path
 
 from reinlog.errors import ReinlogError
-from reinlog.journal import DEFAULT_FOLDER, open_backend, open_store
+from reinlog.journal import open_backend, open_store
 from reinlog.journal.location import locate
 from reinlog.journal.resources import Resources
 from reinlog.journal.sql import SqlStore
@@ -42,8 +41,7 @@ class Services:
         self.records, self.hub = Records(self.resources), self._make_hub()
         self.webhooks = Webhooks(self.records, options.webhook_url, options.webhook_secret)
         self.keys, self.agents = Keys(self.records), Agents(self.records)
-        beside_store = self.backend.location.parent if isinstance(self.backend.location, Path) else Path(DEFAULT_FOLDER)
-        self.catalogue = Catalogue(options, (options.workspaces or beside_store / "workspaces").resolve())
+        self.catalogue = Catalogue(options, (options.workspaces or self.backend.folder / "workspaces").resolve())
         self.sessions, self.work, self.schedules = Sessions(self), WorkQueue(self), Schedules(self)
         self.queue = self._make_queue()
         self.metrics.gauge("streams_open", "Event streams.", lambda: self.hub.count)

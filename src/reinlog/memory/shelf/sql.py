@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from reinlog.errors import SessionError
-from reinlog.journal import DEFAULT_FOLDER, SpendKey, Spent
+from reinlog.journal import SpendKey, Spent
 from reinlog.journal.backend import IN_LIST, Backend, Connection, Work, listed
 from reinlog.journal.schema import ADD_SPEND
 from reinlog.memory.shelf.changes import Changes, accept_vectors, queue_vectors, read_settings
@@ -19,10 +19,9 @@ _ITEM = "SELECT row, id, text, kind, metadata, replaced_at, lineage, at, origin 
 
 class Shelf:
     def __init__(self, backend: Backend) -> None:
-        self.backend, location = backend, backend.location
-        self.own_vectors = EMBEDDED if isinstance(location, Path) else PGVECTOR
-        # What documents' paths are kept relative to.
-        self.folder = location.parent if isinstance(location, Path) else Path(DEFAULT_FOLDER).resolve()
+        self.backend = backend
+        self.own_vectors = EMBEDDED if isinstance(backend.location, Path) else PGVECTOR
+        self.folder = backend.folder  # as of now, in case the working folder changes
 
     async def open(self) -> None:
         await self.backend.connect(create=True)
