@@ -6,6 +6,8 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
+import textwrap
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -138,3 +140,18 @@ def offline(agent, **changes):
 async def difference(agent, session_id="s", **changes):
     """What a replay finds, as text."""
     return str(await replay(await recording(session_id), offline(agent, **changes).setup) or "")
+
+
+def refusal_under_memory_cap(code, megabytes=1024):
+    """The message of the ReinlogError that `code` ends in, in a process that cannot take more memory than this."""
+    script = (
+        f"import resource; resource.setrlimit(resource.RLIMIT_DATA, ({megabytes} << 20,) * 2)\n"
+        "import asyncio, reinlog\n"
+        f"async def main():\n{textwrap.indent(textwrap.dedent(code), '    ')}\n"
+        "try: asyncio.run(main())\n"
+        "except reinlog.ReinlogError as error: print(error)\n"
+        "else: raise SystemExit('it was accepted')"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, encoding="utf-8", timeout=60)
+    assert done.returncode == 0, done.stderr[-2000:]
+    return done.stdout

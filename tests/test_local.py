@@ -35,7 +35,7 @@ async def test_tools_and_results_are_written_into_the_turns_and_calls_are_not_st
         return "stop", {"prompt_tokens": 9, "completion_tokens": 9}
 
     monkeypatch.setattr(LocalModel, "_generate", generate)
-    monkeypatch.setattr("reinlog.models.local.find_spec", lambda name: True)
+    monkeypatch.setattr("reinlog.checks.find_spec", lambda name: True)
     monkeypatch.setattr("reinlog.models.local._load", lambda repo: SimpleNamespace(max_sequence_length=lambda: 8192))
     async with Agent("local:any/model", system="Help.", tools=[lookup], max_budget_usd=0) as agent:
         events = [event async for event in agent.stream("go")]
@@ -48,6 +48,6 @@ async def test_tools_and_results_are_written_into_the_turns_and_calls_are_not_st
 
 
 async def test_a_missing_extra_names_its_install_command(monkeypatch):
-    monkeypatch.setattr("reinlog.models.local.find_spec", lambda name: None)
-    with pytest.raises(ConfigError, match=r"pip install '\.\[local\]'"):
+    monkeypatch.setattr("reinlog.checks.find_spec", lambda name: None)
+    with pytest.raises(ConfigError, match=r"pip install 'reinlog\[local\]'"):
         await Agent("local:any/model").run("go")

@@ -1,6 +1,8 @@
 """Checking a setting, with a message that names it."""
 
 import re
+import shlex
+import sys
 from importlib.util import find_spec
 from typing import Any
 
@@ -34,8 +36,15 @@ def convert_pattern(name: str, value: Any) -> re.Pattern[str]:
 
 
 def require_extra(extra: str, *packages: str) -> None:
-    if missing := [package for package in packages if find_spec(package) is None]:
-        raise ConfigError(f"{missing[0]} is not installed. In reinlog's folder, run: pip install '.[{extra}]'")
+    if missing := [package for package in packages if not _is_installed(package)]:
+        # This interpreter has reinlog already, so pip adds the extra's packages, however reinlog was installed.
+        command = shlex.join([sys.executable, "-m", "pip", "install", f"reinlog[{extra}]"])
+        raise ConfigError(f"{missing[0]} is not installed. It comes with the {extra} extra: {command}")
+
+
+def _is_installed(package: str) -> bool:
+    parent = package.rpartition(".")[0]
+    return (not parent or _is_installed(parent)) and find_spec(package) is not None
 
 
 def check_id(name: str, value: str | None) -> str | None:

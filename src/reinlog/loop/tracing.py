@@ -6,14 +6,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from reinlog import events as ev
-from reinlog.errors import ConfigError
+from reinlog.checks import require_extra
 from reinlog.loop.session import Listener
 
-_INSTALL = "tracing needs an extra. In reinlog's folder, run: pip install '.[otel]'"
-try:
-    from opentelemetry import trace
-except ImportError:
-    raise ConfigError(_INSTALL) from None
+require_extra("otel", "opentelemetry.trace")
+from opentelemetry import trace  # noqa: E402
 
 
 class Tracing:
@@ -46,12 +43,11 @@ def _export_by_environment() -> None:
     """For a program with no provider of its own, such as the command line."""
     if not (os.environ.get("OTEL_EXPORTER_OTLP_ENDPOINT") or os.environ.get("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")):
         return
-    try:
-        from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
-        from opentelemetry.sdk.trace import TracerProvider
-        from opentelemetry.sdk.trace.export import BatchSpanProcessor
-    except ImportError:
-        raise ConfigError(_INSTALL) from None
+    require_extra("otel", "opentelemetry.sdk", "opentelemetry.exporter.otlp.proto.http")
+    from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
     provider = TracerProvider()
     provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
     trace.set_tracer_provider(provider)

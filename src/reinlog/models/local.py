@@ -5,11 +5,11 @@ import os
 import threading
 from collections.abc import Callable
 from functools import cache
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from reinlog.budget.prices import FREE, Tariff
+from reinlog.checks import require_extra
 from reinlog.errors import ConfigError
 from reinlog.events import Json
 from reinlog.models.base import Attempt, Model, Reply, Sampling
@@ -37,8 +37,7 @@ class LocalModel(Model):
 
     async def prepare(self) -> None:
         if self._runner is None:
-            if not find_spec("mistralrs") or not find_spec("huggingface_hub"):
-                raise ConfigError("local: models need an extra. In reinlog's folder, run: pip install '.[local]'")
+            require_extra("local", "mistralrs", "huggingface_hub")
             self._runner = await asyncio.to_thread(_load_once, self.name)
             self.tariff.window = self._runner.max_sequence_length()
 

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Protocol
 
 from msgspec import Meta, Struct
 
-from reinlog.checks import convert_setting
+from reinlog.checks import convert_setting, require_extra
 from reinlog.errors import ConfigError, ToolError
 from reinlog.policy.workspace import Workspace
 from reinlog.settings import Settings
@@ -108,10 +108,9 @@ def _open(name: str, options: DatabaseSettings, workspace: Workspace) -> Databas
         return Sqlite(name, path, options.timeout)
     if scheme not in ("postgres", "postgresql"):
         raise ConfigError(f"databases: {name} must be a postgresql:// URL or a SQLite file, not {scheme}://.")
-    try:
-        from reinlog.tools.sql.postgres import Postgres
-    except ImportError:
-        raise ConfigError("Postgres needs an extra. In reinlog's folder, run: pip install '.[postgres]'") from None
+    require_extra("postgres", "psycopg")
+    from reinlog.tools.sql.postgres import Postgres
+
     return Postgres(name, options.url, options.timeout)
 
 
