@@ -11,7 +11,7 @@ from reinlog.loop.hook_points import HookPoints, describe
 from reinlog.loop.session import Session
 from reinlog.loop.setup import Setup
 from reinlog.loop.state import OpenCall
-from reinlog.models.frames import loads
+from reinlog.models.frames import ARGUMENTS, loads
 from reinlog.policy.hooks import Answer
 from reinlog.policy.rules import Verdict
 from reinlog.text import did_you_mean
@@ -73,7 +73,7 @@ class Admission:
             known, hint = ", ".join(islice(self._tools, 30)) or "none", did_you_mean(call.name, self._tools)
             raise _Refused("invalid", f"There is no tool {call.name!r}.{hint} The tools are: {known}.")
         if call.malformed is not None:
-            raise _Refused("invalid", f"Invalid arguments: they are not a JSON object: {call.malformed[:300]}")
+            raise _Refused("invalid", f"Invalid arguments: they are not {ARGUMENTS}: {call.malformed[:300]}")
         arguments, input = _validate(tool, call.input, "arguments"), call.input
         verdict = self._check_rules(open_call, input | tool.by_parameter(arguments))
         if not started and (earlier := self._done_before(tool, arguments)):

@@ -15,6 +15,7 @@ from reinlog.models.base import Reply
 from reinlog.models.faults import ModelFault
 
 INTERRUPTED = ModelFault("interrupted", "The call was interrupted.", lost=True)
+_MALFORMED_CHARACTERS = 100_000
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
 
 
@@ -65,7 +66,11 @@ class Settlement:
             duration_ms=self._ms_until(time.monotonic()),
             purpose=reserved.purpose,
             estimated=usage != reply.usage,
-            malformed={reply.content[i]["id"]: sent for i, sent in reply.malformed.items() if "id" in reply.content[i]},
+            malformed={
+                reply.content[index]["id"]: sent[:_MALFORMED_CHARACTERS]
+                for index, sent in reply.malformed.items()
+                if reply.content[index]["type"] == "tool_use"
+            },
             extra=reply.extra,
         )
         if (price := self._price) and (cost := self._cost(reply, usage, price)) is not None:

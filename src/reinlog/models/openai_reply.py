@@ -35,10 +35,12 @@ class _Call:
             return bool(name)
         if not name or not self.name:
             return False
-        sent = "".join(self.arguments)
-        if not sent:
+        if not self.arguments:
             return name != self.name
-        return (bool(arguments) or not call_id or name != self.name) and parse_arguments(sent) is not None
+        # Some gateways repeat the name with every piece, so look at the end before parsing it all.
+        may_be_whole = self.arguments[-1].rstrip()[-1:] in '}"l'
+        is_new = bool(arguments) or not call_id or name != self.name
+        return is_new and may_be_whole and parse_arguments("".join(self.arguments)) is not None
 
 
 class OpenAIAssembler(Assembler):
@@ -112,7 +114,10 @@ class OpenAIAssembler(Assembler):
         start = text.lstrip()
         self._opening = text
         if start.startswith(_THINK):
-            thought, _, text = start.removeprefix(_THINK).partition(_END_THINK)
+            thought, ended, text = start.removeprefix(_THINK).partition(_END_THINK)
+            if not ended:  # hold back only what may be the start of the closing tag
+                self._thinking.append(thought[: -len(_END_THINK)])
+                self._opening = _THINK + thought[-len(_END_THINK) :]
             if not (text := text.lstrip()):
                 return
             self._thinking.append(thought)
@@ -132,7 +137,7 @@ class OpenAIAssembler(Assembler):
             call = self._call_at[piece.get("index")] = _Call(call_id)
             self._calls.append(call)
         call.id, call.name = call.id or call_id, call.name or name
-        call.arguments.append(arguments)
+        call.arguments += [arguments] if arguments else []
         call.extra |= {key: value for key, value in piece.items() if value and key not in _CALL_FIELDS}
 
     def reply(self) -> Reply | None:
@@ -159,7 +164,7 @@ class OpenAIAssembler(Assembler):
             block = {"type": "tool_use", "id": call.id, "name": call.name, "input": arguments or {}}
             reply.content.append(block | {"extra": call.extra} if call.extra else block)
         # With the customer's own key, OpenRouter's figure is only its fee.
-        if isinstance(cost := self._usage.get("cost"), float) and cost > 0 and not self._usage.get("is_byok"):
+        if isinstance(cost := self._usage.get("cost"), float) and 0 < cost < 1e4 and not self._usage.get("is_byok"):
             reply.billed_usd = Decimal(str(cost))
         return reply
 
