@@ -13,10 +13,14 @@ from typing import Any
 import msgspec
 
 from reinlog.errors import ConfigError, SessionError
-from reinlog.events import ChildStarted, Forked, JournalEvent, encode
+from reinlog.events import Call, ChildStarted, Forked, JournalEvent, ModelReplied, encode
 from reinlog.journal import Store
 from reinlog.journal.schema import FORMAT_VERSION
 from reinlog.loop.fork import blobs_in
+from reinlog.models.frames import UNREADABLE
+
+MAX_LINE_BYTES = 512 << 20  # the longest stored result, in Vietnamese and in base64
+_LONGEST_HEADER = 4096
 
 
 class _Header(msgspec.Struct, tag="reinlog_session"):
@@ -73,13 +77,18 @@ async def from_store(store: Store, session_id: str, *, with_content: bool = True
 
 
 def from_file(path: str | PathLike[str]) -> Recording:
-    records, unreadable = [], 0
+    records: list[Any] = []
+    unreadable = 0
     try:
         with open(path, "rb") as file:
-            for line in filter(bytes.strip, file):
+            while line := file.readline(MAX_LINE_BYTES if records else _LONGEST_HEADER):
+                if len(line) == MAX_LINE_BYTES:
+                    raise ConfigError(f"{path} has a line of over {MAX_LINE_BYTES >> 20} MB.")
+                if line.isspace():
+                    continue
                 try:
-                    records.append(_decode(line.removeprefix(b"\xef\xbb\xbf")))
-                except ValueError:
+                    records.append(_read(line))
+                except UNREADABLE:
                     unreadable += 1
                 if not records:
                     break
@@ -96,8 +105,15 @@ def from_file(path: str | PathLike[str]) -> Recording:
     return recording
 
 
+def _read(line: bytes) -> Any:
+    record = _decode(line.removeprefix(b"\xef\xbb\xbf"))
+    if isinstance(record, ModelReplied):  # its blocks are untyped, so check what is read from them
+        msgspec.convert((record.text, [*map(msgspec.structs.asdict, record.calls)]), tuple[str, list[Call]])
+    return record
+
+
 def _recording(records: list[Any]) -> Recording:
     events = [record for record in records[1:] if not isinstance(record, _Blob)]
     blobs = {record.hash: record.data for record in records if isinstance(record, _Blob)}
-    missing = records[0].events - len(events) + len(set(blobs_in(events)) - blobs.keys())
-    return Recording(records[0].session_id, events, blobs, max(missing, 0))
+    missing = abs(records[0].events - len(events)) + len(set(blobs_in(events)) - blobs.keys())
+    return Recording(records[0].session_id, events, blobs, missing)

@@ -22,6 +22,7 @@ from reinlog.loop.hook_points import HookPoints
 from reinlog.loop.ownership import opening
 from reinlog.loop.run import ENDINGS_THAT_MAIL_PUTS_OFF, Run
 from reinlog.loop.setup import Setup
+from reinlog.loop.state import State
 from reinlog.settings import CAPS, Settings
 from reinlog.tools.attachments import Prepared
 from reinlog.tools.context import AnyContext
@@ -44,8 +45,7 @@ async def replay(
     recording: Recording, setup: Setup, *, run_tools: bool = False, ignore_prompt: bool = False, deps: Any = None
 ) -> Difference | None:
     """The first difference, if there is one. Unless `run_tools` is set, only hooks and validators are run."""
-    if recording.skipped:
-        raise ConfigError(f"The recording is incomplete: {recording.skipped} of its lines are missing or damaged.")
+    _check_whole(recording)
     setup.read_limits()
     if run_tools:
         await setup.start_tools()
@@ -54,6 +54,18 @@ async def replay(
     except Difference as difference:
         return difference
     return None
+
+
+def _check_whole(recording: Recording) -> None:
+    if recording.skipped:
+        raise ConfigError(f"The recording is incomplete: {recording.skipped} of its lines are missing or damaged.")
+    for one in (recording, *recording.children.values()):
+        state = State()
+        try:
+            for event in one.events:
+                state.apply(event)
+        except (LookupError, AssertionError):
+            raise ConfigError(f"The recording is damaged: event {state.seq} does not follow from the last.") from None
 
 
 class _Options(NamedTuple):
