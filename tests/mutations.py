@@ -6,7 +6,27 @@ import os
 
 SEEDS = range(int(os.environ.get("FUZZ_SEEDS", 2)))
 _DEEP = json.loads("[" * 400 + "]" * 400)
-_ODD = [None, True, 0, -1, 1.5, 2**70, 1e308, "", " ", "x", "\ud800", "\0", "đ" * 300, [], [1], [{}], {}, {"a": 1}, _DEEP]
+_ODD = [
+    None,
+    True,
+    0,
+    -1,
+    1.5,
+    2**70,
+    1e308,
+    "",
+    " ",
+    "x",
+    "\ud800",
+    "\0",
+    "đ" * 300,
+    [],
+    [1],
+    [{}],
+    {},
+    {"a": 1},
+    _DEEP,
+]
 
 
 def _places(value):

@@ -18,7 +18,7 @@ from reinlog.journal import open_store
 from reinlog.loop import inbox
 from reinlog.loop.fork import fork_session
 from reinlog.loop.intake import Blocked
-from reinlog.loop.ownership import run_session
+from reinlog.loop.ownership import completed_run
 from reinlog.loop.results import build_result
 from reinlog.loop.session import Listener
 from reinlog.loop.setup import unbounded
@@ -165,12 +165,12 @@ class Agent(Settings):
         await self.prepare()
         session_id = session_id or new_session_id()
         try:
-            state, ending = await run_session(
+            async with completed_run(
                 setup, self._store, session_id, message, user=user, deps=deps, listener=listener, asked_ns=asked_ns
-            )
+            ) as (state, ending):
+                return build_result(session_id, state, ending, setup.output)
         except Blocked as blocked:
             return build_result(session_id, State(), failure(str(blocked)), None)
-        return build_result(session_id, state, ending, setup.output)
 
     async def _read_message(self, prompt: str | None, attachments: Sequence[Attachable]) -> list[Prepared]:
         if isinstance(attachments, (str, bytes, os.PathLike)):

@@ -2,19 +2,20 @@
 
 import re
 from base64 import b64encode
+from collections.abc import Awaitable, Callable
 from hashlib import sha256
 from typing import NamedTuple
 
 from reinlog.budget.bounds import PromptSize, media_bound, prompt_size
 from reinlog.events import Json, Media, ModelReplied, ToolFinished, UserMessage
 from reinlog.loop import notices, replies
-from reinlog.loop.session import Session
-from reinlog.loop.state import Item
+from reinlog.loop.state import History, Item
 from reinlog.models.base import MediaPart, Model, Origin, Request, ResultPart, UserPart
 from reinlog.text import head_and_tail
 
 SHORTEST_CLEARED = 300  # a shorter result is no longer than its reference
 _CACHE_LOOKBACK_BLOCKS = 20
+GetBlob = Callable[[str], Awaitable[bytes]]
 _PORTABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
 
 
@@ -32,11 +33,10 @@ class _Turn(NamedTuple):
 
 
 class Context:
-    def __init__(self, session: Session, model: Model) -> None:
-        self._session, self._model = session, model
-        self._history = history = session.state.history
+    def __init__(self, history: History, model: Model) -> None:
+        self._history, self._wire, self._model_name = history, model.wire, model.name
         assert history.definition is not None
-        self.generation = history.generation
+        self._generation = history.generation
         self._head = model.wire.head(history.definition)
         self._read = 0  # how many of the history's items are taken in
         self._sealed: list[bytes] = []
@@ -53,30 +53,37 @@ class Context:
         self._counted = PromptSize(0, 0)
         self._uncounted_bytes, self._uncounted_media = len(self._head), 0
 
-    async def update(self) -> None:
+    def is_current(self, model: Model) -> bool:
+        return self._generation == self._history.generation and self._wire is model.wire
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self._sealed))
+
+    async def update(self, get_blob: GetBlob) -> None:
         history = self._history
         if self._clip_seen != history.last_clip:
             self._clip_seen, self._turn_is_stale = history.last_clip, True
         for item in history.items[self._read :]:
             if isinstance(item, ModelReplied):
-                await self._seal(item)
+                await self._seal(item, get_blob)
             else:
                 self._open.append(item)
                 self._turn_is_stale = True
             self._read += 1
-        await self._encode_open()
+        await self._encode_open(get_blob)
 
     @property
     def ends_with_stale_reply(self) -> bool:
         """A paused reply can be sent back as it is only within its generation. Otherwise it would be a prefill."""
-        return not self._open and self._sources[-1][0].seq < self.generation
+        return not self._open and self._sources[-1][0].seq < self._generation
 
     def request(self, *, forbid_tools: bool = False) -> Request:
         return self._request(self._turn, forbid_tools)
 
-    async def preview(self, notice: Item | None, clip: int | None) -> Request:
+    async def preview(self, notice: Item | None, clip: int | None, get_blob: GetBlob) -> Request:
         """The request as it would be with a notice added and the unseen results clipped."""
-        turn = await self._encode([*self._open, notice] if notice else self._open, clip)
+        turn = await self._encode([*self._open, notice] if notice else self._open, clip, get_blob)
         return self._request(turn, False)
 
     def sources_of(self, message_index: int) -> list[Item]:
@@ -102,20 +109,20 @@ class Context:
             marks.append(self._last_mark)
         return Request(self._head, messages, size, marks)
 
-    async def _encode_open(self) -> _Turn:
+    async def _encode_open(self, get_blob: GetBlob) -> _Turn:
         if self._turn_is_stale:
-            self._turn, self._turn_is_stale = await self._encode(self._open, None), False
+            self._turn, self._turn_is_stale = await self._encode(self._open, None, get_blob), False
         return self._turn
 
-    async def _seal(self, reply: ModelReplied) -> None:
+    async def _seal(self, reply: ModelReplied, get_blob: GetBlob) -> None:
         history, content = self._history, replies.sendable_content(reply)
-        origin: Origin = "current" if reply.seq > self.generation and replies.is_whole(reply) else "stale"
+        origin: Origin = "current" if reply.seq > self._generation and replies.is_whole(reply) else "stale"
         if reply.seq < history.model_since or reply.seq in history.withheld:
             origin = "foreign"
             content = [_portable(block, withheld=reply.seq in history.withheld) for block in content]
-        if not content or (encoded := self._model.wire.assistant(content, reply.extra, origin)) is None:
+        if not content or (encoded := self._wire.assistant(content, reply.extra, origin)) is None:
             return
-        fresh, text_bytes, media_tokens = await self._encode_open()
+        fresh, text_bytes, media_tokens = await self._encode_open(get_blob)
         self._sealed += (*fresh, encoded)
         self._sources += [self._open] * len(fresh) + [[reply]]
         self._last_mark = len(self._sealed) - 2 if fresh else self._last_mark
@@ -133,7 +140,7 @@ class Context:
             self._uncounted_media += media_tokens
         self._open, self._turn_is_stale = [], True
 
-    async def _encode(self, items: list[Item], clip: int | None) -> _Turn:
+    async def _encode(self, items: list[Item], clip: int | None, get_blob: GetBlob) -> _Turn:
         history = self._history
         parts: list[UserPart] = [notices.summary(history.summary)] if history.summary and not self._sealed else []
         parts += [notices.notes(history.notes)] if history.notes and not self._sealed else []
@@ -141,7 +148,9 @@ class Context:
         all_media: list[MediaPart] = []
         for item in items:
             text, media = self._shown(item, clip)
-            loaded = [await self._load(one) for one in media]
+            loaded = [
+                MediaPart(one, b64encode(await get_blob(one.blob) if one.blob else b"").decode()) for one in media
+            ]
             all_media += loaded
             if isinstance(item, ToolFinished):
                 results[item.call_id] = ResultPart(self._call_ids[item.call_id], text, item.status != "ok", loaded)
@@ -149,12 +158,12 @@ class Context:
                 parts += [*loaded, text] if text.strip() else loaded
         if not results and not parts:
             return _Turn([])
-        encoded = self._model.wire.user([results[call_id] for call_id in self._call_ids if call_id in results], parts)
+        encoded = self._wire.user([results[call_id] for call_id in self._call_ids if call_id in results], parts)
         # Media is billed by its own rules, not by its bytes.
         text_bytes, media_tokens = sum(map(len, encoded)), 0
         for part in all_media:
             text_bytes -= len(part.base64)
-            media_tokens += media_bound(part.media, self._model.name)
+            media_tokens += media_bound(part.media, self._model_name)
         return _Turn(encoded, text_bytes, media_tokens)
 
     def _shown(self, item: Item, clip: int | None) -> tuple[str, tuple[Media, ...]]:
@@ -172,10 +181,6 @@ class Context:
         if media and item.seq in history.withheld_media:
             return "\n".join([text, *(notices.refused(one.name) for one in media)]), ()
         return text, media
-
-    async def _load(self, media: Media) -> MediaPart:
-        data = await self._session.get_blob(media.blob) if media.blob else b""
-        return MediaPart(media, b64encode(data).decode())
 
 
 def _is_provider_side(block: Json) -> bool:

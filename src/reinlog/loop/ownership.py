@@ -15,6 +15,7 @@ from reinlog.loop import notices
 from reinlog.loop.children import Assignment, Children
 from reinlog.loop.inbox import Mailbox
 from reinlog.loop.intake import Blocked
+from reinlog.loop.recent import recent
 from reinlog.loop.reports import report_on
 from reinlog.loop.run import Restart, Run
 from reinlog.loop.session import Listener, Session
@@ -44,17 +45,27 @@ async def _own(
         session_id, user=user, agent=name, create=create, wait=wait, on_mail=mailbox.ring, parent=above
     )
     try:
-        state = State(await store.events(session_id))
+        state, context = await recent.load(store, session_id)
         tracing = setup.tracing
         with tracing.watch(session_id, name, setup.definition, listener) if tracing else nullcontext(listener) as told:
-            yield Session(store, lease, state, setup.redact, told), mailbox
+            session = Session(store, lease, state, setup.redact, told)
+            session.context = context
+            yield session, mailbox
+        if session.is_saved and not parent:
+            recent.keep(store, session_id, state, session.context)
     finally:
         mailbox.close()
         with suppress(StoreError):  # the store tries again by itself
             await store.release(lease)
 
 
-async def run_session(
+async def run_session(*args: Any, **options: Any) -> tuple[State, ev.RunEnded]:
+    async with completed_run(*args, **options) as outcome:
+        return outcome
+
+
+@asynccontextmanager
+async def completed_run(
     setup: Setup,
     store: Store,
     session_id: str,
@@ -64,8 +75,11 @@ async def run_session(
     deps: Any,
     listener: Listener | None,
     asked_ns: int,
-) -> tuple[State, ev.RunEnded]:
-    """Without a message, go on with the session's unfinished prompt. Raises Blocked."""
+) -> AsyncIterator[tuple[State, ev.RunEnded]]:
+    """Without a message, go on with the session's unfinished prompt. Raises Blocked.
+
+    After the block, the session's next run may change the state.
+    """
     owning = _own(setup, store, session_id, user=user, create=bool(message), listener=listener, asked_ns=asked_ns)
     async with owning as (session, mailbox):
         with suppress(StoreError):  # the claim may have deleted expired sessions; a later run tries again
@@ -74,7 +88,7 @@ async def run_session(
         account = Account(session.state.ledger, setup.caps, setup.max_turns)
         account.open(session_id, session.lineage, session, None)
         run = Run(session, setup, account, mailbox, deps, partial(_run_child, mailbox))
-        return session.state, await run.run(message, user)
+        yield session.state, await run.run(message, user)
 
 
 async def _run_child(

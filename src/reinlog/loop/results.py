@@ -1,6 +1,7 @@
 """Reading a Result from a session's state."""
 
 from contextlib import suppress
+from copy import deepcopy
 
 from reinlog.budget.money import to_dollars
 from reinlog.events import Bill, RunEnded
@@ -32,7 +33,7 @@ def build_result(session_id: str, state: State, ending: RunEnded, output: Output
         usage=spend.usage.as_anthropic(),
         duration_ms=prompt.duration_ms,
         duration_api_ms=spend.api_ms,
-        permission_denials=state.denials(),
+        permission_denials=deepcopy(state.denials()),
         errors=list(ending.errors),
         pending=state.pending(),
         tool_calls=tool_calls(state),
@@ -42,10 +43,11 @@ def build_result(session_id: str, state: State, ending: RunEnded, output: Output
 
 def tool_calls(state: State) -> list[ToolCall]:
     """Those of the current prompt, in the order in which they were made."""
-    order, calls = {call_id: position for position, call_id in enumerate(state.calls)}, state.calls
+    # Any from an earlier prompt were finished first.
+    order, calls = {call_id: position for position, call_id in enumerate(state.prompt.calls)}, state.calls
     return [
-        ToolCall(done.call_id, calls[done.call_id].name, calls[done.call_id].input, done.status, done.content)
-        for done in sorted(state.prompt.results, key=lambda done: order[done.call_id])
+        ToolCall(one.call_id, calls[one.call_id].name, deepcopy(calls[one.call_id].input), one.status, one.content)
+        for one in sorted(state.prompt.results, key=lambda one: order.get(one.call_id, -1))
     ]
 
 

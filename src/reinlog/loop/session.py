@@ -17,6 +17,7 @@ from reinlog.events import (
     RunEnded,
 )
 from reinlog.journal import DailyUse, Lease, SpendKey, Spent, Store, Tally
+from reinlog.loop.context import Context
 from reinlog.loop.state import State
 from reinlog.text import Redactor
 from reinlog.tools.attachments import Prepared
@@ -34,6 +35,7 @@ class Session:
         self.id = lease.session_id
         self.store = store
         self.state = state
+        self.context: Context | None = None  # the state, as the model was last sent it
         self.redact = redact
         self.listener = listener
         self.mail_taken = 0  # inbox ids up to this one are dropped with the next commit
@@ -45,6 +47,10 @@ class Session:
         self.root_id = self.id
         self.as_child: ChildStarted | None = None
         self._may_hold = False
+
+    @property
+    def is_saved(self) -> bool:
+        return not self._unsaved
 
     def work_for(self, root_id: str, start: ChildStarted) -> None:
         self.root_id, self.as_child = root_id, start

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from reinlog import events as ev
+from reinlog.budget.bounds import BYTES_PER_TOKEN
 from reinlog.budget.ledger import Ledger
 from reinlog.budget.money import to_pico
 from reinlog.loop import replies
@@ -135,6 +136,7 @@ def is_pinned(item: Item, prompt_seq: int) -> bool:
 class State:
     def __init__(self, events: Iterable[ev.JournalEvent] = ()) -> None:
         self.seq = self.steps = self.duration_ms = 0
+        self.characters = 0  # of messages, replies and results: most of its weight in memory
         self.start = ev.SessionStarted("")
         self.title = ""
         self.status = "running"
@@ -272,6 +274,7 @@ class State:
                 self.unresolved.pop(name, None)
             self._denied_retries.clear()
         self.history.items.append(message)
+        self.characters += len(message.text)
         self.prompt.unrecalled.append(message.text)
 
     def _recalled(self, event: ev.Recalled) -> None:
@@ -298,6 +301,7 @@ class State:
         prompt = self.prompt
         self.ledger.settle(reply)
         self.steps += 1
+        self.characters += reply.usage.output * BYTES_PER_TOKEN
         if reply.saved_usd:
             prompt.route.cost += to_pico(reply.cost_usd or 0)
             prompt.route.saved += to_pico(reply.saved_usd)
@@ -327,6 +331,7 @@ class State:
         prompt, call, started = self.prompt, finished.call, finished.started
         self.history.items.append(result)
         self.results[call.id] = result
+        self.characters += len(result.content)
         prompt.results.append(result)
         if started and started.local and not result.unchanged:
             # From here on, running a command or writing a file again can give another outcome.

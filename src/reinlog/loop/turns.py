@@ -37,7 +37,6 @@ class Turns:
         self._session, self._setup, self._state = session, setup, session.state
         self._hooks, self._account, self._router = hooks, account, router
         self._caller = Caller(session, setup, account, router)
-        self._context: Context | None = None
         self._recoveries: Counter[str] = Counter()  # since the last reply
         self.refusals = Refusals(session)
         self._overflow: ModelFault | None = None  # one that compaction has yet to answer
@@ -80,16 +79,16 @@ class Turns:
         return self._count_recovery(fault)
 
     async def _current_context(self) -> Context:
-        history, definition = self._state.history, self._router.definition
+        session, history, definition = self._session, self._state.history, self._router.definition
         if history.definition and history.routed_at > history.generation:
-            self._session.record(GenerationStarted("routed", definition))
+            session.record(GenerationStarted("routed", definition))
         elif history.definition is not definition and history.definition != definition:
-            self._session.record(GenerationStarted("definition" if history.definition else "start", definition))
+            session.record(GenerationStarted("definition" if history.definition else "start", definition))
         history.definition = definition  # equal, and now quick to compare
-        if self._context is None or self._context.generation != history.generation:
-            self._context = Context(self._session, self._router.model)
-        await self._context.update()
-        return self._context
+        if session.context is None or not session.context.is_current(self._router.model):
+            session.context = Context(history, self._router.model)
+        await session.context.update(session.get_blob)
+        return session.context
 
     async def _call(self, context: Context, request: Request, reserved: ModelRequested) -> Step:
         outcome = await self._caller.call(request, reserved)
@@ -106,13 +105,14 @@ class Turns:
         if prompt.wrap_up != "done" and ledger.prompt.turns:
             notice = notices.notice("wrap_up") if prompt.wrap_up == "no" else None
             for clip in (None, *self._useful_clips()):
-                if reserved := await self._caller.reserve(await context.preview(notice, clip), hold_back=False):
+                request = await context.preview(notice, clip, self._session.get_blob)
+                if reserved := await self._caller.reserve(request, hold_back=False):
                     if clip:
                         self._session.record(ResultsClipped(clip))
                     if notice:
                         self._session.record(notice)
                     reserved.purpose = "wrap_up"
-                    await context.update()
+                    await context.update(self._session.get_blob)
                     return await self._call(context, context.request(forbid_tools=True), reserved)
         priced = self._router.model.tariff.now() is not None
         return self._account.stop(priced=priced)
@@ -154,7 +154,7 @@ class Turns:
             context = await self._current_context()
         ceiling = limit if overflow else (self._caller.window or 0) * 9 // 10
         if ceiling and context.request().size.estimate > ceiling and (clips := self._useful_clips()):
-            sizes = [(clip, (await context.preview(None, clip)).size) for clip in clips]
+            sizes = [(clip, (await context.preview(None, clip, self._session.get_blob)).size) for clip in clips]
             self._session.record(ResultsClipped(next((c for c, size in sizes if size.estimate <= ceiling), clips[-1])))
             return None, True
         if overflow and not cut and self._recoveries["overflow"] > 1:
