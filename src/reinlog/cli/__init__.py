@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from cyclopts import App, CycloptsError, Parameter
 
-from reinlog.cli import analyze, cost, memory, migrate, proxy, recordings, run, serve, sessions
+from reinlog.cli import analyze, cost, memory, migrate, proxy, recordings, run, serve, sessions, starting
 from reinlog.cli.terminal import Exit, printable
 from reinlog.errors import ReinlogError
 from reinlog.text import well_formed
@@ -25,7 +25,14 @@ app = App(
     default_parameter=Parameter(negative=(), show_default=False),
     result_action="return_value",
 )
-_COMMANDS: list[Callable[..., object]] = [run.run, run.chat, sessions.sessions, sessions.show]
+_COMMANDS: list[Callable[..., object]] = [
+    starting.init,
+    starting.doctor,
+    run.run,
+    run.chat,
+    sessions.sessions,
+    sessions.show,
+]
 _COMMANDS += [sessions.approve, sessions.deny, sessions.cancel, analyze.analyze, cost.cost]
 _COMMANDS += [recordings.replay, recordings.fork, recordings.export, sessions.prune, proxy.proxy, serve.serve]
 _COMMANDS += [serve.worker, migrate.migrate]

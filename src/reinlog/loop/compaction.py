@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from reinlog.budget.bounds import BYTES_PER_TOKEN, PromptSize, media_bound, prompt_size
-from reinlog.events import Definition, ModelReplied, Notice, ToolFinished, UserMessage, encode
+from reinlog.budget.bounds import BYTES_PER_TOKEN, media_bound
+from reinlog.events import ModelReplied, Notice, ToolFinished, UserMessage, encode
 from reinlog.loop import notices
 from reinlog.loop.context import SHORTEST_CLEARED
 from reinlog.loop.state import History, Item, State, is_pinned
@@ -80,9 +80,7 @@ def transcript(state: State, keep_from: int, room: int) -> str:
 
 def summary_request(model: Model, transcript: str) -> Request:
     """A request of its own, in plain text: it must fit also when the context no longer does."""
-    head = model.wire.head(Definition(model.id, notices.SUMMARY_SYSTEM))
-    messages = model.wire.user([], [notices.SUMMARY_REQUEST.format(transcript=transcript)])
-    return Request(head, messages, prompt_size(PromptSize(0, 0), len(head) + len(messages[0])))
+    return model.lone_request(notices.SUMMARY_SYSTEM, notices.SUMMARY_REQUEST.format(transcript=transcript))
 
 
 def _fair_share(sizes: list[int], room: int) -> int:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Literal, NamedTuple, Protocol
 
-from reinlog.budget.bounds import PromptSize
+from reinlog.budget.bounds import PromptSize, prompt_size
 from reinlog.budget.prices import Tariff
 from reinlog.events import Definition, Json, Media, Usage
 
@@ -97,6 +97,11 @@ class Model(ABC):
     @abstractmethod
     async def complete(self, attempt: Attempt) -> Reply:
         """Ask once. Raises ModelFault."""
+
+    def lone_request(self, system: str, text: str) -> Request:
+        """One message, outside any session's context."""
+        head, messages = self.wire.head(Definition(self.id, system)), self.wire.user([], [text])
+        return Request(head, messages, prompt_size(PromptSize(0, 0), len(head) + len(messages[0])))
 
     async def count_tokens(self, request: Request) -> int | None:
         return None

@@ -27,7 +27,7 @@ _OUTPUT_TOO_HIGH = re.compile(r"max_(completion_)?tokens.*(>|too large|at most|l
 class RemoteModel(Model):
     def __init__(self, name: str, endpoint: Endpoint, sampling: Sampling, prices: Mapping[str, OwnPrice]) -> None:
         self.id, self.name = f"{endpoint.format}:{name}", name
-        self._endpoint = endpoint
+        self.endpoint = endpoint
         self._transport = Transport(endpoint.url, endpoint.headers)
         self._exchange = Exchange(name, endpoint, self._transport)
         self._can_count = True
@@ -49,7 +49,7 @@ class RemoteModel(Model):
         self.tariff = find_tariff(name, endpoint.shown_url, prices)
 
     async def prepare(self) -> None:
-        self._endpoint.require_key()
+        self.endpoint.require_key()
 
     async def complete(self, attempt: Attempt) -> Reply:
         assembler = self._assembler(attempt.on_text)
