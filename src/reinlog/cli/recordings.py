@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -48,16 +48,22 @@ def replay(
             raise ConfigError("Name the agent file to replay an exported session with.")
     else:
         recording = with_store(flags.store, lambda opened: export.from_store(opened, source))
-    settings = flags.as_settings() | ({} if run_tools else {"api_key": None, "headers": None})
-    origin = last_origin(recording.events) or {}
+    settings, origin = flags.as_settings(), last_origin(recording.events) or {}
+    keyless = settings | ({} if run_tools else {"api_key": None, "headers": None})
+
+    def build() -> Agent:
+        events = [] if is_file else recording.events
+        with suppress(ConfigError):  # with its keys if they are here, so that they are redacted as they were
+            return rebuild_agent(agent_file, settings, events)
+        return rebuild_agent(agent_file, keyless, events)
 
     async def work() -> object:
         if "served" in origin and agent_file is None:
             from reinlog.server.replaying import served_setup
 
-            made = served_setup(source, origin["served"], settings)
+            made = served_setup(source, origin["served"], keyless)
         else:
-            made = _setup_of(rebuild_agent(agent_file, settings, [] if is_file else recording.events))
+            made = _setup_of(build())
         async with made as setup:
             return await play(recording, setup, run_tools=run_tools, ignore_prompt=ignore_prompt)
 

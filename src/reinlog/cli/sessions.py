@@ -19,7 +19,8 @@ from reinlog.insight.export import from_store
 from reinlog.journal import Store, open_store
 from reinlog.loop import inbox
 from reinlog.memory import erasure
-from reinlog.text import one_line
+from reinlog.models.endpoint import read_environment, secrets_in
+from reinlog.text import Redactor, one_line
 
 T = TypeVar("T")
 StoreFlag = Annotated[str | None, Parameter(help="Where sessions are kept; else REINLOG_STORE; else ./.reinlog/.")]
@@ -105,6 +106,7 @@ def deny(session_id: str, call_id: str | None = None, /, *, reason: str = "", st
         call_id: The call, if more than one waits.
         reason: What to tell the model.
     """
+    reason = Redactor(secrets_in(read_environment()))(reason)
     decided = with_store(store, lambda opened: inbox.decide(opened, session_id, call_id, approved=False, reason=reason))
     say(f"Denied {decided}. To go on: {command_line('run', '--resume', session_id, store=store)}")
 

@@ -15,7 +15,7 @@ from reinlog.budget.money import to_pico
 from reinlog.errors import ConfigError
 from reinlog.insight.comparing import Comparing
 from reinlog.insight.export import Recording
-from reinlog.insight.stand_ins import CallWasLost, RecordedAccount, RecordedModel
+from reinlog.insight.stand_ins import CallWasLost, RecordedAccount, RecordedModel, stand_in_for_servers
 from reinlog.insight.tape import INCIDENTAL, Difference, RunWasCut, Tape, name_call
 from reinlog.loop.children import Assignment, Children
 from reinlog.loop.hook_points import HookPoints
@@ -26,7 +26,7 @@ from reinlog.loop.state import State
 from reinlog.settings import CAPS, Settings
 from reinlog.tools.attachments import Prepared
 from reinlog.tools.context import AnyContext
-from reinlog.tools.definition import AnyTool, Tool
+from reinlog.tools.definition import AnyTool
 from reinlog.tools.outcome import Outcome
 
 _FROM_OUTSIDE = (
@@ -90,22 +90,7 @@ class _Replay:
         self._keeps_limits = bool(runs) and (setup.caps, setup.max_turns) == _limits(runs[-1])
         if not run_tools:
             setup.run_tool = self._recorded_outcome
-            self._stand_in_for_servers(recording)
-
-    def _stand_in_for_servers(self, recording: Recording) -> None:
-        """MCP servers are not started, so their tools are taken to be as they were."""
-        setup = self._setup
-        definitions = [e.definition for e in recording.events if isinstance(e, ev.GenerationStarted) and e.definition]
-        if setup.toolbox.servers and definitions:
-            setup.toolbox = toolbox = copy.copy(setup.toolbox)
-            toolbox.by_name = dict(toolbox.by_name)
-            for spec in definitions[-1].tools + definitions[-1].step_tools:
-                if spec.get("name", "").startswith("mcp__"):
-                    stand_in = Tool(
-                        _never_called, name=spec["name"], description=spec["description"], schema=spec["input_schema"]
-                    )
-                    toolbox.by_name.setdefault(spec["name"], stand_in)
-            setup.define()
+            stand_in_for_servers(setup, recording, options.children.values())
 
     async def _recorded_outcome(
         self, tool: AnyTool, arguments: ev.Json, effect: ev.Effect, context: AnyContext
@@ -233,7 +218,3 @@ class _Replay:
 def _limits(run: ev.RunStarted) -> tuple[Caps, int | None]:
     caps = (None if (dollars := getattr(run, name)) is None else to_pico(dollars) for name in CAPS)
     return Caps(*caps), run.max_turns
-
-
-def _never_called(**arguments: Any) -> None:
-    raise AssertionError("a replay answers from the recording")

@@ -1,7 +1,8 @@
-"""What stands in for the model and for shared limits in a replay."""
+"""What stands in for the model, MCP servers and shared limits in a replay."""
 
 import copy
 import time
+from collections.abc import Iterable
 from typing import Any, cast
 
 from reinlog import events as ev
@@ -9,8 +10,11 @@ from reinlog.budget.account import Account, Want
 from reinlog.budget.prices import Tariff
 from reinlog.insight.export import Recording
 from reinlog.insight.tape import Tape
+from reinlog.loop.setup import Setup
+from reinlog.loop.state import State
 from reinlog.models.base import Attempt, Model, Reply, Request
 from reinlog.models.faults import fault_from_error
+from reinlog.tools.definition import Tool
 
 
 class CallWasLost(Exception):
@@ -73,3 +77,31 @@ class RecordedAccount(Account):
         if isinstance(following, ev.RunEnded) and following.subtype == "error_max_turns" and following.limit_above:
             return copy.copy(following)
         return super().out_of_turns()
+
+
+def stand_in_for_servers(setup: Setup, recording: Recording, children: Iterable[Recording]) -> None:
+    """MCP servers are not started, so their tools are taken to be as they were."""
+    definitions = [e.definition for e in recording.events if isinstance(e, ev.GenerationStarted) and e.definition]
+    if not setup.toolbox.servers or not definitions:
+        return
+    effects: dict[str, ev.Effect] = {}
+    for one in (recording, *children):
+        calls = State(one.events).calls
+        effects |= {calls[e.call_id].name: e.effect for e in one.events if isinstance(e, ev.ToolStarted)}
+    setup.toolbox = toolbox = copy.copy(setup.toolbox)
+    toolbox.by_name = dict(toolbox.by_name)
+    for spec in definitions[-1].tools + definitions[-1].step_tools:
+        if (name := spec.get("name", "")).startswith("mcp__") and name not in toolbox.by_name:
+            toolbox.by_name[name] = Tool(
+                _never_called,
+                name=name,
+                description=spec["description"],
+                schema=spec["input_schema"],
+                read_only=effects.get(name) == "none",
+                idempotent=effects.get(name) == "idempotent",
+            )
+    setup.define()
+
+
+def _never_called(**arguments: Any) -> None:
+    raise AssertionError("a replay answers from the recording")

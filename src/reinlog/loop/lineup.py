@@ -10,7 +10,7 @@ from reinlog.budget.prices import OwnPrice
 from reinlog.checks import convert_setting
 from reinlog.errors import ConfigError
 from reinlog.models.base import Effort, Model, Sampling, Thinking
-from reinlog.models.endpoint import provider_keys, read_environment, resolve_endpoint, split_model
+from reinlog.models.endpoint import read_environment, resolve_endpoint, secrets_in, split_model
 from reinlog.settings import Settings
 
 
@@ -41,7 +41,7 @@ class Lineup(NamedTuple):
 def resolve_lineup(settings: Settings, prices: Mapping[str, OwnPrice]) -> tuple[Lineup, list[str]]:
     """With the secrets of its endpoints."""
     environment = read_environment()
-    secrets = [*provider_keys(environment), settings.api_key or ""]
+    secrets = [*secrets_in(environment), settings.api_key or ""]
 
     def make(entry: _Entry) -> Model:
         format, name = split_model(entry.model)

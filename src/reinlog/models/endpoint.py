@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Literal
 from urllib.parse import unquote, urlsplit
 
@@ -15,6 +16,11 @@ Format = Literal["anthropic", "openai", "local"]
 _OWN_URLS = {"anthropic": "https://api.anthropic.com", "openai": "https://api.openai.com/v1"}
 _ROUTES = {"anthropic": "/messages", "openai": "/chat/completions"}
 _KEY_VARIABLES = {"anthropic": ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"), "openai": ("OPENAI_API_KEY",)}
+_OTHER_SECRETS = (
+    *("REINLOG_API_KEY", "REINLOG_WEBHOOK_SECRET", "TEMPORAL_API_KEY"),
+    *("CHROMA_API_KEY", "QDRANT_API_KEY", "PGPASSWORD", "HF_TOKEN"),
+)
+_URLS_WITH_SECRETS = ("REINLOG_STORE", "REINLOG_RECORDS", "HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 
 
@@ -40,8 +46,14 @@ def read_environment() -> Mapping[str, str]:
     return {name: value for source in (saved, os.environ) for name, value in source.items() if value}
 
 
-def provider_keys(environment: Mapping[str, str]) -> list[str]:
-    return [environment.get(name, "").strip() for names in _KEY_VARIABLES.values() for name in names]
+def secrets_in(environment: Mapping[str, str]) -> list[str]:
+    """Those of every service that reinlog can use, whether or not this agent does."""
+    names = [*chain(*_KEY_VARIABLES.values()), *_OTHER_SECRETS]
+    found = [environment.get(name, "").strip() for name in names]
+    found += [secret for name in _URLS_WITH_SECRETS for secret in url_secrets(environment.get(name, ""))]
+    headers = ",".join(environment.get(f"OTEL_EXPORTER_OTLP_{kind}HEADERS", "") for kind in ("", "TRACES_"))
+    pairs = (unquote(header).partition("=") for header in headers.split(","))
+    return found + [value.strip().rpartition(" ")[2] for name, _, value in pairs if CREDENTIAL_NAME.search(name)]
 
 
 @dataclass(frozen=True)
