@@ -1,15 +1,12 @@
 """Settings in, Result out."""
 
 import asyncio
-import contextvars
 import os
 import time
-from collections.abc import AsyncGenerator, Coroutine, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self, TypedDict, TypeVar, Unpack
+from typing import Any, Self, TypedDict, Unpack
 
 from reinlog.checks import check_id, convert_setting
 from reinlog.errors import ConfigError
@@ -28,9 +25,9 @@ from reinlog.memory import erasure
 from reinlog.planning import assemble
 from reinlog.result import Result
 from reinlog.settings import CAPS, Settings
+from reinlog.threads import run_blocking
 from reinlog.tools.attachments import Attachable, Prepared, is_url, prepare
 
-T = TypeVar("T")
 MAX_PROMPT_CHARACTERS = 10_000_000
 _ADJUSTABLE = (*CAPS, "max_turns", "max_tokens")
 
@@ -195,32 +192,9 @@ def check_prompt(prompt: object) -> str:
     if not isinstance(prompt, str) or not prompt or prompt.isspace():
         raise ConfigError("The prompt is empty." if isinstance(prompt, str) else "The prompt must be a string.")
     if len(prompt) > MAX_PROMPT_CHARACTERS:
-        raise ConfigError(f"The prompt has over {MAX_PROMPT_CHARACTERS:,} characters. Let a tool read it from a file.")
+        raise prompt_too_long()
     return prompt
 
 
-def run_blocking(work: Coroutine[Any, Any, T]) -> T:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        pass
-    else:
-        return _run_in_thread(work)
-    return asyncio.run(work)
-
-
-def _run_in_thread(work: Coroutine[Any, Any, T]) -> T:
-    loop = asyncio.new_event_loop()
-    task = loop.create_task(work, context=contextvars.copy_context())
-
-    def run() -> T:
-        with asyncio.Runner(loop_factory=lambda: loop) as runner:
-            return runner.run(asyncio.wait_for(task, None))
-
-    with ThreadPoolExecutor(1) as thread:
-        try:
-            return thread.submit(run).result()
-        except KeyboardInterrupt:  # the notebook's stop button
-            with suppress(RuntimeError):
-                loop.call_soon_threadsafe(task.cancel)
-            raise
+def prompt_too_long() -> ConfigError:
+    return ConfigError(f"The prompt has over {MAX_PROMPT_CHARACTERS:,} characters. Let a tool read it from a file.")

@@ -3,24 +3,22 @@
 import inspect
 import os
 import re
-import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields
-from hashlib import sha256
-from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from reinlog.agent import Agent
-from reinlog.checks import convert_setting
+from reinlog.checks import convert_setting, is_shallow, read_settings_file
 from reinlog.errors import ConfigError
 from reinlog.events import Json
 from reinlog.memory import Memory
 from reinlog.models.endpoint import read_environment
 from reinlog.policy.hooks import HookMatcher
+from reinlog.references import import_reference
 from reinlog.settings import CAPS, Settings
 from reinlog.text import did_you_mean
 
@@ -44,6 +42,7 @@ _EXPANDED = (
     "mcp_servers",
     "memory",
 )
+_DEEPEST = 100
 _VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
 _REFERENCE = re.compile(r"(.+\.py):(\w+)")
 
@@ -105,10 +104,8 @@ def _memory(table: object, defaults: Json, overrides: Json) -> Memory:
 def read_table(path: Path) -> Json:
     import tomllib
 
-    try:
-        return tomllib.loads(_read_text(path))
-    except tomllib.TOMLDecodeError as error:
-        raise ConfigError(f"this is not valid TOML: {error}.") from None
+    table: Json = _parse(path, tomllib.loads, "TOML")
+    return table
 
 
 def _read(path: Path) -> Json:
@@ -122,13 +119,16 @@ def _read(path: Path) -> Json:
     return settings
 
 
-def _read_text(path: Path) -> str:
+def _parse(path: Path, loads: Callable[[str], Any], kind: str) -> Any:
+    text = read_settings_file(path)
     try:
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise ConfigError(f"cannot read {path.name}: {error.strerror}.") from None
-    except UnicodeError:
-        raise ConfigError(f"{path.name} is not UTF-8 text. Save it as UTF-8.") from None
+        if is_shallow([value := loads(text)], _DEEPEST):
+            return value
+    except RecursionError:
+        pass
+    except ValueError as error:
+        raise ConfigError(f"{path.name} is not valid {kind}: {error}.") from None
+    raise ConfigError(f"{path.name} is nested over {_DEEPEST} deep.")
 
 
 class _Files:
@@ -192,10 +192,7 @@ class _Files:
         return self.used[-1]
 
     def _json(self, path: str) -> Any:
-        try:
-            return msgspec.json.decode(_read_text(Path(self._use(path))))
-        except msgspec.DecodeError as error:
-            raise ConfigError(f"{path} is not valid JSON: {error}.") from None
+        return _parse(Path(self._use(path)), msgspec.json.decode, "JSON")
 
     def _subagent(self, entry: str) -> Agent:
         if (path := Path(self._path(entry)).resolve()) in self._loading:
@@ -211,7 +208,7 @@ class _Files:
             return self._subagent(entry)
         if not isinstance(entry, str) or not (reference := _REFERENCE.fullmatch(entry)):
             return entry
-        return _import(entry, Path(self._use(reference[1])).resolve(), reference[2])
+        return import_reference(entry, Path(self._use(reference[1])).resolve(), reference[2])
 
 
 class _Matcher(msgspec.Struct, forbid_unknown_fields=True):
@@ -232,31 +229,3 @@ def _expand(value: Any, key: str) -> Any:
         return found
 
     return _VARIABLE.sub(look_up, value) if isinstance(value, str) else value
-
-
-def _import(entry: str, file: Path, name: str) -> Any:
-    # Named by its path, since two agents may each have a tools.py.
-    module_name = f"{file.stem}_{sha256(bytes(file)).hexdigest()[:8]}"
-    if module_name not in sys.modules:
-        spec = spec_from_file_location(module_name, file)
-        if not file.is_file() or spec is None or spec.loader is None:
-            raise ConfigError(f"{entry}: there is no file {file}.")
-        if str(file.parent) not in sys.path:
-            sys.path.append(str(file.parent))  # so that it can import its neighbours
-        sys.modules[module_name] = module = module_from_spec(spec)
-        try:
-            spec.loader.exec_module(module)
-        except Exception as error:
-            del sys.modules[module_name]
-            raise ConfigError(f"{entry}: importing it failed{_where(error, file)}: {error!r}") from error
-    names = vars(sys.modules[module_name])
-    if name not in names:
-        raise ConfigError(f"{entry}: {file.name} defines no {name!r}.{did_you_mean(name, names)}")
-    return names[name]
-
-
-def _where(error: Exception, file: Path) -> str:
-    from traceback import extract_tb
-
-    lines = [frame.lineno for frame in extract_tb(error.__traceback__) if frame.filename == str(file)]
-    return f" at line {lines[-1]}" if lines else ""

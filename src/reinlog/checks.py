@@ -1,15 +1,18 @@
-"""Checking a setting, with a message that names it."""
+"""Checking a setting or an input, with a message that names it."""
 
 import re
 import shlex
 import sys
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from reinlog.errors import ConfigError
 from reinlog.text import composed
+
+MAX_SETTINGS_CHARACTERS = 2_000_000
 
 
 def duration_ms(name: str, value: str | float) -> int:
@@ -51,3 +54,25 @@ def check_id(name: str, value: str | None) -> str | None:
     if value is not None and not (isinstance(value, str) and 0 < len(value) <= 256 and value.isprintable()):
         raise ConfigError(f"{name} must be 1 to 256 printable characters, not {value!r:.80}.")
     return value
+
+
+def is_shallow(value: dict[str, Any] | list[Any], depth: int) -> bool:
+    level = [value]
+    for _ in range(depth):
+        children = (child for item in level for child in (item.values() if isinstance(item, dict) else item))
+        if not (level := [child for child in children if isinstance(child, (dict, list))]):
+            return True
+    return False
+
+
+def read_settings_file(path: Path) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_SETTINGS_CHARACTERS + 1)
+    except OSError as error:
+        raise ConfigError(f"cannot read {path.name}: {error.strerror}.") from None
+    except UnicodeError:
+        raise ConfigError(f"{path.name} is not UTF-8 text. Save it as UTF-8.") from None
+    if len(text) > MAX_SETTINGS_CHARACTERS:
+        raise ConfigError(f"{path.name} has over {MAX_SETTINGS_CHARACTERS:,} characters.")
+    return text

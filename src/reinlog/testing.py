@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from os import PathLike
 from typing import Any
 
-from reinlog.agent import Agent, run_blocking
+from reinlog.agent import Agent
 from reinlog.budget.bounds import BYTES_PER_TOKEN
 from reinlog.budget.prices import FREE, Tariff, find_tariff
 from reinlog.errors import ConfigError
@@ -15,6 +15,7 @@ from reinlog.models.anthropic import AnthropicWire
 from reinlog.models.base import Attempt, Model, Reply, Sampling
 from reinlog.models.faults import ModelFault
 from reinlog.models.frames import loads
+from reinlog.threads import run_blocking
 
 __all__ = ["ScriptedModel", "assert_replays", "call"]
 

@@ -1,13 +1,15 @@
-"""Running work side by side, and the user's functions, sync or async, without blocking the event loop."""
+"""Between sync and async code, and work side by side."""
 
 import asyncio
 import contextvars
 import inspect
 import threading
-from collections.abc import AsyncIterator, Callable
-from concurrent.futures import Future
-from contextlib import asynccontextmanager
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Coroutine
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import asynccontextmanager, suppress
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 @asynccontextmanager
@@ -38,3 +40,31 @@ async def call_off_loop(function: Callable[..., Any], /, *args: Any, **kwargs: A
     threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True).start()
     result = await asyncio.wrap_future(future)
     return await result if inspect.isawaitable(result) else result
+
+
+def run_blocking(work: Coroutine[Any, Any, T]) -> T:
+    """For code that is not async. It also works where a loop is already running, as in a notebook."""
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:
+        return _run_in_thread(work)
+    return asyncio.run(work)
+
+
+def _run_in_thread(work: Coroutine[Any, Any, T]) -> T:
+    loop = asyncio.new_event_loop()
+    task = loop.create_task(work, context=contextvars.copy_context())
+
+    def run() -> T:
+        with asyncio.Runner(loop_factory=lambda: loop) as runner:
+            return runner.run(asyncio.wait_for(task, None))
+
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            return thread.submit(run).result()
+        except KeyboardInterrupt:  # the notebook's stop button
+            with suppress(RuntimeError):
+                loop.call_soon_threadsafe(task.cancel)
+            raise

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from cyclopts import App, CycloptsError, Parameter
 
-from reinlog.cli import analyze, cost, memory, migrate, proxy, recordings, run, serve, sessions, starting
+from reinlog.cli import analyze, chat, cost, memory, migrate, proxy, recordings, run, serve, sessions, starting
 from reinlog.cli.terminal import Exit, printable
 from reinlog.errors import ReinlogError
 from reinlog.text import well_formed
@@ -29,7 +29,7 @@ _COMMANDS: list[Callable[..., object]] = [
     starting.init,
     starting.doctor,
     run.run,
-    run.chat,
+    chat.chat,
     sessions.sessions,
     sessions.show,
 ]

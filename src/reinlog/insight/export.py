@@ -19,7 +19,7 @@ from reinlog.journal.schema import FORMAT_VERSION
 from reinlog.loop.fork import blobs_in
 from reinlog.models.frames import UNREADABLE
 
-MAX_LINE_BYTES = 512 << 20  # the longest stored result, in Vietnamese and in base64
+MAX_LINE_BYTES = 256 << 20  # holds the longest stored result, in any language, in base64
 _LONGEST_HEADER = 4096
 
 

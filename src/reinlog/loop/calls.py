@@ -18,7 +18,7 @@ from reinlog.tools.context import Scratch, ToolContext
 from reinlog.tools.notes import Notes
 
 RESULT_CHARACTERS = 30_000
-_MOST_STORED_CHARACTERS = 100_000_000
+_MOST_STORED_CHARACTERS = 40_000_000
 _MOST_AT_ONCE = 32
 
 

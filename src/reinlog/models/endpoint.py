@@ -4,10 +4,13 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from io import StringIO
 from itertools import chain
+from pathlib import Path
 from typing import Literal
 from urllib.parse import unquote, urlsplit
 
+from reinlog.checks import read_settings_file
 from reinlog.errors import ConfigError
 from reinlog.text import CREDENTIAL_NAME, url_secrets
 
@@ -39,10 +42,7 @@ def read_environment() -> Mapping[str, str]:
         return os.environ
     from dotenv import dotenv_values
 
-    try:
-        saved = dotenv_values(".env", encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise ConfigError(f"Cannot read .env, which must be UTF-8 text: {type(error).__name__}.") from None
+    saved = dotenv_values(stream=StringIO(read_settings_file(Path(".env"))))
     return {name: value for source in (saved, os.environ) for name, value in source.items() if value}
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from reinlog.checks import is_shallow
 from reinlog.events import Json, Usage
 from reinlog.models.base import OnText, Reply
 from reinlog.models.faults import ModelFault
@@ -44,16 +45,7 @@ def parse_arguments(arguments: Any) -> Json | None:
         return None
     if arguments is None:
         return {}
-    return arguments if isinstance(arguments, dict) and _is_shallow(arguments, MAX_ARGUMENT_DEPTH) else None
-
-
-def _is_shallow(value: Any, depth: int) -> bool:
-    level = [value]
-    for _ in range(depth):
-        children = (child for item in level for child in (item.values() if isinstance(item, dict) else item))
-        if not (level := [child for child in children if isinstance(child, (dict, list))]):
-            return True
-    return False
+    return arguments if isinstance(arguments, dict) and is_shallow(arguments, MAX_ARGUMENT_DEPTH) else None
 
 
 def count(value: Any) -> int:
@@ -72,7 +64,7 @@ def _check_shape(reply: Reply) -> None:
             texts.append(block.get("text") or "")
     if not all(isinstance(text, str) for text in texts) or not isinstance(reply.extra.get("stop_details") or {}, dict):
         raise TypeError("a field has the wrong type")
-    if not _is_shallow([reply.content, reply.extra], _MAX_REPLY_DEPTH):
+    if not is_shallow([reply.content, reply.extra], _MAX_REPLY_DEPTH):
         raise ValueError(f"it is nested more than {_MAX_REPLY_DEPTH} deep")
 
 
