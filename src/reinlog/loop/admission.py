@@ -8,9 +8,9 @@ from reinlog.events import ApprovalRequested, CallStatus, DoneCall, Json, Policy
 from reinlog.loop import notices
 from reinlog.loop.children import Delegating
 from reinlog.loop.hook_points import HookPoints, describe
+from reinlog.loop.prompt import OpenCall
 from reinlog.loop.session import Session
 from reinlog.loop.setup import Setup
-from reinlog.loop.state import OpenCall
 from reinlog.models.frames import ARGUMENTS, loads
 from reinlog.policy.hooks import Answer
 from reinlog.policy.rules import Verdict

@@ -10,8 +10,8 @@ from reinlog.loop.admission import Admission, Admitted
 from reinlog.loop.children import Children, Delegating, findings_with_subagents, gravest
 from reinlog.loop.family import Child
 from reinlog.loop.hook_points import HookPoints
+from reinlog.loop.prompt import OpenCall
 from reinlog.loop.recall import Recollection
-from reinlog.loop.state import OpenCall
 from reinlog.text import head_and_tail
 from reinlog.threads import task_group
 from reinlog.tools.context import Scratch, ToolContext

@@ -11,10 +11,11 @@ from reinlog import events as ev
 from reinlog.budget.account import Account
 from reinlog.budget.ledger import MIN_MAX_TOKENS, WRAP_UP_EXTRA_TOKENS
 from reinlog.loop.family import Child
+from reinlog.loop.prompt import Prompt
 from reinlog.loop.routing import Router
 from reinlog.loop.session import Session
 from reinlog.loop.setup import Setup
-from reinlog.loop.state import Prompt, State
+from reinlog.loop.state import State
 from reinlog.tools.attachments import Prepared
 from reinlog.tools.definition import Assessment, Tool
 from reinlog.tools.outcome import Outcome

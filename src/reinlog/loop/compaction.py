@@ -6,7 +6,8 @@ from reinlog.budget.bounds import BYTES_PER_TOKEN, media_bound
 from reinlog.events import ModelReplied, Notice, ToolFinished, UserMessage, encode
 from reinlog.loop import notices
 from reinlog.loop.context import SHORTEST_CLEARED
-from reinlog.loop.state import History, Item, State, is_pinned
+from reinlog.loop.history import History, Item, is_pinned
+from reinlog.loop.state import State
 from reinlog.models.base import Model, Request
 from reinlog.text import head_and_tail
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from reinlog.budget.bounds import PromptSize, media_bound, prompt_size
 from reinlog.events import Json, Media, ModelReplied, ToolFinished, UserMessage
 from reinlog.loop import notices, replies
-from reinlog.loop.state import History, Item
+from reinlog.loop.history import History, Item
 from reinlog.models.base import MediaPart, Model, Origin, Request, ResultPart, UserPart
 from reinlog.text import head_and_tail
 

@@ -2,8 +2,8 @@
 
 from reinlog.events import GenerationStarted, RunEnded, ToolFinished, UserMessage
 from reinlog.loop.context import Context
+from reinlog.loop.history import Item
 from reinlog.loop.session import Session
-from reinlog.loop.state import Item
 from reinlog.loop.verdict import failure
 from reinlog.models.faults import ModelFault
 

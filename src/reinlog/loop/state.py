@@ -1,136 +1,19 @@
 """A session's state: a fold of its events, and nothing else."""
 
-from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Literal
 
 from reinlog import events as ev
 from reinlog.budget.bounds import BYTES_PER_TOKEN
 from reinlog.budget.ledger import Ledger
 from reinlog.budget.money import to_pico
 from reinlog.loop import replies
-from reinlog.loop.family import Child, Plan
+from reinlog.loop.family import Child
 from reinlog.loop.guard import LoopGuard
+from reinlog.loop.history import History
+from reinlog.loop.prompt import OpenCall, Prompt
 from reinlog.text import one_line
 from reinlog.tools.notes import current
 from reinlog.tools.toolbox import ASK_FOR_HELP
-
-Item = ev.UserMessage | ev.Notice | ev.ModelReplied | ev.ToolFinished
-
-
-@dataclass(slots=True)
-class OpenCall:
-    """A call that has no result yet."""
-
-    call: ev.Call
-    input: ev.Json  # as hooks have left it
-    started: ev.ToolStarted | None = None
-    question: ev.ApprovalRequested | None = None
-    decision: ev.ApprovalDecided | None = None
-    superseded: bool = False  # a new prompt has come since
-
-    @property
-    def is_safe_to_finish(self) -> bool:
-        return bool(self.started and self.started.effect == "idempotent")
-
-    @property
-    def may_have_acted(self) -> bool:
-        """If its run was interrupted."""
-        return bool(self.started and self.started.effect == "once" and not self.started.external)
-
-
-@dataclass(slots=True)
-class Route:
-    rung: int = 0
-    fallback: int = 0
-    has_begun: bool = False
-    plea: str | None = None  # why the model has asked for a stronger one
-    cost: int = 0  # picodollars, on this rung
-    saved: int = 0
-
-
-@dataclass(slots=True)
-class Prompt:
-    """The work on one prompt, across its resumes."""
-
-    seq: int = 0
-    message: ev.UserMessage = field(default_factory=lambda: ev.UserMessage(""))
-    later_messages: list[str] = field(default_factory=list)
-    calls: list[str] = field(default_factory=list)
-    done: list[ev.DoneCall] = field(default_factory=list)  # by this session itself
-    inherited: list[ev.DoneCall] = field(default_factory=list)
-    repeatable: list[ev.DoneCall] = field(default_factory=list)  # what earlier attempts have done
-    checks: list[ev.Checked] = field(default_factory=list)
-    children: list[Child] = field(default_factory=list)
-    plan: Plan = field(default_factory=Plan)
-    route: Route = field(default_factory=Route)
-    guard: LoopGuard = field(default_factory=LoopGuard)
-    notices: Counter[ev.NoticeKind] = field(default_factory=Counter)  # since the last call that succeeded
-    repairs: int = 0
-    was_sent_back: bool = False  # by a Stop hook
-    results: list[ev.ToolFinished] = field(default_factory=list)
-    last_reply: ev.ModelReplied | None = None
-    unjudged: ev.ModelReplied | None = None  # a reply without calls that nothing has followed
-    answer: str = ""  # the last reply's text, after that of any replies which it continues
-    is_mid_answer: bool = False
-    findings: str = ""  # the last answer that was not blank
-    wrap_up: Literal["no", "asked", "done"] = "no"
-    unrecalled: list[str] = field(default_factory=list)  # messages that memory has not been searched for
-    cancelled: bool = False
-    halted: str | None = None  # why a hook has ended the run
-    duration_ms: int = 0
-    ending: ev.RunEnded | None = None
-
-
-@dataclass(slots=True)
-class History:
-    """What the model's context is built from."""
-
-    definition: ev.Definition | None = None
-    generation: int = 0  # the event that started it
-    model_since: int = 0
-    routed_at: int = 0  # the event that last switched models, perhaps only to another endpoint
-    items: list[Item] = field(default_factory=list)
-    summary: str = ""
-    summarised_before: int = 0
-    notes: dict[str, str] = field(default_factory=dict)  # as they were at the last compaction
-    recalled: dict[int, tuple[str, ...]] = field(default_factory=dict)  # by the event, while that is in the context
-    clear_before: int = 0
-    withheld: set[int] = field(default_factory=set)
-    withheld_media: set[int] = field(default_factory=set)
-    clips: dict[int, int] = field(default_factory=dict)  # characters shown of a result, by its event
-    last_clip: int = 0
-    window: int = 0
-
-    def unseen(self) -> list[Item]:
-        """What has come since the last reply."""
-        for index in range(len(self.items), 0, -1):
-            item = self.items[index - 1]
-            if isinstance(item, ev.ModelReplied) and replies.sendable_content(item):
-                return self.items[index:]
-        return self.items
-
-    def start_generation(self, event: ev.GenerationStarted, prompt_seq: int) -> None:
-        self.generation = event.seq
-        if event.definition:
-            if not self.definition or self.definition.model != event.definition.model:
-                self.model_since, self.window = event.seq, 0
-                self.withheld_media.clear()  # another model may be able to see them
-            self.definition = event.definition
-        if event.summary is not None:
-            self.summary, self.summarised_before = event.summary, event.keep_from
-            self.recalled = {seq: keys for seq, keys in self.recalled.items() if seq >= event.keep_from}
-            self.items = [item for item in self.items if item.seq >= event.keep_from or is_pinned(item, prompt_seq)]
-        self.clear_before = max(self.clear_before, event.clear_before)
-        self.withheld = (self.withheld | set(event.withheld)) - set(event.restored)
-        self.withheld_media.update(event.withheld_media)
-        self.window = event.window or self.window
-
-
-def is_pinned(item: Item, prompt_seq: int) -> bool:
-    """The user's own words for the task at hand are never summarised."""
-    return isinstance(item, ev.UserMessage) and item.seq >= prompt_seq
 
 
 class State:

@@ -3,7 +3,7 @@
 from reinlog.events import ModelReplied, Notice, RunEnded
 from reinlog.loop import notices, replies
 from reinlog.loop.output import Output
-from reinlog.loop.state import Prompt
+from reinlog.loop.prompt import Prompt
 from reinlog.tools.schemas import Invalid
 
 # Each of these is a paid call, so like a loop they end by the fourth.
