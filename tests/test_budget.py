@@ -1,5 +1,6 @@
 import base64
 import itertools
+import json
 import random
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -208,3 +209,16 @@ def test_costs_equal_those_of_genai_prices_and_never_pass_the_worst_case(name):
         expected = genai_prices.calc_price(theirs, name, genai_request_timestamp=datetime.now(UTC)).total_price
         assert to_dollars(price.cost(usage)) == expected
         assert price.cost(usage) <= price.worst_case(prompt + rng.randrange(200_000), usage.output)
+
+
+@pytest.mark.parametrize(("prices", "factor"), [(None, "1.1"), ({"claude-sonnet-5-6": {"input": 2, "output": 10}}, 1)])
+async def test_inference_in_the_us_only_is_counted_and_reserved_a_tenth_higher(prices, factor, make_agent):
+    usage = {"input_tokens": 100, "output_tokens": 100, "inference_geo": "us"}
+    agent = make_agent(
+        Raw(json.dumps({"content": [{"type": "text", "text": "a"}], "usage": usage})), "b", prices=prices
+    )
+    assert (await agent.run("go", session_id="s")).total_cost_usd == float(Decimal("0.0012") * Decimal(factor))
+    await agent.run("again", session_id="s")
+    second = of_type(await agent.history("s"), "model_requested")[1]
+    listed = second.prompt_bound * 2.5e-6 + second.max_tokens * 1e-5
+    assert float(second.reserved_usd) == pytest.approx(listed * float(factor))

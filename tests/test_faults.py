@@ -4,7 +4,7 @@ from email.utils import formatdate
 
 import pytest
 from double import Provider, Raw, Refuse, Say, use
-from helpers import last_message, lookup, of_type, text_of, until
+from helpers import difference, last_message, lookup, of_type, text_of, until
 
 from reinlog import tool
 from reinlog.models.backoff import Backoff
@@ -237,7 +237,7 @@ async def test_what_was_refused_without_being_named_does_not_block_later_prompts
 
 
 async def test_content_that_was_not_to_blame_comes_back(make_agent, provider):
-    agent = make_agent(*[Refuse(400, "Your credit balance is too low")] * 3, "ok")
+    agent = make_agent(*[Refuse(400, "This organization has been disabled")] * 3, "ok")
     for prompt in ("first words", "second words", None):
         result = await agent.run(prompt, session_id="s")
     assert (result.result, "first words" in last_message(provider)) == ("ok", True)
@@ -251,3 +251,18 @@ async def test_a_dropped_reply_does_not_lose_the_first_half_of_an_answer(make_ag
 async def test_endless_pauses_are_a_loop(make_agent):
     result = await make_agent(lambda body: Say(stop="pause_turn")).run("go")
     assert (result.subtype, result.num_turns) == ("error_loop_detected", 4)
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        Refuse(400, "Your credit balance is too low to access the Anthropic API."),
+        Refuse(400, "You have reached your specified workspace API usage limits."),
+        Refuse(429, "You have reached your API usage limits: your organization has crossed its monthly threshold."),
+    ],
+)
+async def test_an_account_that_cannot_pay_is_an_outage_that_is_not_retried(refusal, make_agent, provider):
+    agent = make_agent(refusal, "Here.", fallback="claude-haiku-4-5")
+    assert (await agent.run("go", session_id="s")).result == "Here."
+    assert [request["model"] for request in provider.requests] == ["claude-sonnet-5-6", "claude-haiku-4-5"]
+    assert await difference(agent) == ""

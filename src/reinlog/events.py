@@ -258,6 +258,7 @@ class ModelReplied(Event, tag="model_replied"):
     estimated: bool = False  # the provider reported no usage
     unconfirmed_usd: Decimal = ZERO  # how much more than an estimate the call may have cost
     overrun: float = 0  # how many times its reservation the call cost, when that is over 1
+    surcharge: int = 0  # percent on the listed price, which `cost_usd` includes
     saved_usd: Decimal = ZERO  # against the same tokens on a cascade's strongest model
     malformed: dict[str, str] = {}
     extra: Json = {}  # other fields of the provider's message

@@ -115,6 +115,8 @@ class Ledger:
             self._prompt_margin += max(0, outcome.usage.prompt - request.prompt_bound)
             if outcome.overrun and outcome.usage.prompt <= request.prompt_bound:
                 self._price_factor *= outcome.overrun * 1.1
+            if outcome.surcharge:
+                self._price_factor = max(self._price_factor, 1 + outcome.surcharge / 100)
         elif outcome.lost:
             tokens = request.prompt_bound + request.max_tokens
         for spend in (self.prompt, self.session):

@@ -72,8 +72,10 @@ class Settlement:
                 if reply.content[index]["type"] == "tool_use"
             },
             extra=reply.extra,
+            surcharge=0 if self._is_own_price else reply.surcharge,
         )
         if (price := self._price) and (cost := self._cost(reply, usage, price)) is not None:
+            cost += -(-cost * replied.surcharge // 100)
             replied.cost_usd = to_dollars(cost)
             if (held := to_pico(reserved.reserved_usd or 0)) and cost > held:
                 replied.overrun = cost / held

@@ -9,6 +9,7 @@ from reinlog.models.faults import fault_from_error
 from reinlog.models.frames import Assembler, count, parse_arguments
 
 _EPHEMERAL = {"type": "ephemeral"}
+_US_ONLY_PERCENT = 10
 _THINKING_BLOCKS = ("thinking", "redacted_thinking")
 _PORTABLE_FIELDS = {"text": ("type", "text"), "tool_use": ("type", "id", "name", "input")}
 _APPENDED_FIELD = {"text_delta": "text", "input_json_delta": "partial_json", "thinking_delta": "thinking"}
@@ -152,6 +153,8 @@ class AnthropicAssembler(Assembler):
                 if parsed is None:
                     reply.malformed[position] = str(sent)
         reply.extra = {key: self._message[key] for key in ("stop_details", "container") if self._message.get(key)}
+        # A workspace can ask for this by default, so only the reply tells.
+        reply.surcharge = _US_ONLY_PERCENT if self._usage.get("inference_geo") == "us" else 0
         reply.other_usage = [(part["model"], read_usage(part)) for part in self._iterations() if _is_advisor(part)]
         return reply
 

@@ -69,6 +69,7 @@ class Reply:
     malformed: dict[int, str] = field(default_factory=dict)  # by index in `content`
     extra: Json = field(default_factory=dict)
     billed_usd: Decimal | None = None  # when a gateway states its own charge
+    surcharge: int = 0  # percent on the listed price
     other_usage: list[tuple[str, Usage]] = field(default_factory=list)  # models that the provider called for us
 
 

@@ -34,6 +34,8 @@ _OVERFLOW = re.compile(
     r"|maximum number of (input )?tokens|sequence length is greater",
     re.I,
 )
+# Anthropic answers 400 for an empty balance or a spend limit that the customer has set, and 429 for its own.
+_UNPAID = re.compile(r"insufficient_quota|credit balance is too low|reached your [\w ]*API usage limits", re.I)
 _WINDOW = re.compile(r"> (\d+) maximum|\d+ \+ \d+ > (\d+)|context (?:length is|size \() ?(\d+)|greater than (\d+)")
 _SIGNATURE = re.compile(r"signature|thinking.{0,40}(block|prefix)|block.{0,40}thinking", re.I)
 _MESSAGE_INDEX = re.compile(r"messages[.\[](\d+)\]?\.content")
@@ -54,7 +56,8 @@ class ModelFault(Exception):
     @property
     def is_outage(self) -> bool:
         """The provider cannot serve now, or will not until it is paid."""
-        return self.kind in ("transient", "stalled") or (self.status or 0) in (402, 429) or (self.status or 0) >= 500
+        is_down = self.kind in ("transient", "stalled") or (self.status or 0) >= 500
+        return is_down or self.status in (402, 429) or bool(_UNPAID.search(self.message))
 
 
 def fault_from_error(error: Any, status: int | None = None, headers: Mapping[str, str] | None = None) -> ModelFault:
@@ -89,8 +92,10 @@ def _unwrap(error: Any) -> dict[str, Any]:
 
 
 def _kind(status: int, text: str) -> FaultKind:
+    if _UNPAID.search(text):
+        return "fatal"
     if status in (408, 409, 429) or status >= 500:
-        return "fatal" if "insufficient_quota" in text else "transient"
+        return "transient"
     if status not in (400, 413, 422):
         return "fatal"
     if "tool_use_failed" in text:
