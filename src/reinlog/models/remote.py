@@ -36,8 +36,8 @@ class RemoteModel(Model):
         if endpoint.format == "anthropic":
             if endpoint.is_own_host and not name.startswith("claude"):
                 raise ConfigError(
-                    f"model: {name!r} is not a Claude model. Write openai:{name} or local:{name}, "
-                    "or set base_url to a gateway that serves it."
+                    f"model: {name!r} is not a Claude model's full name, such as claude-sonnet-5-6. For another, "
+                    f"write openai:{name} or local:{name}, or set base_url to a gateway that serves it."
                 )
             self.wire, self._assembler = AnthropicWire(name, sampling), AnthropicAssembler
             self.least_output = sampling.thinking if isinstance(sampling.thinking, int) else 0
