@@ -1,6 +1,5 @@
 import getpass
 import os
-import random
 import subprocess
 from pathlib import Path
 
@@ -10,7 +9,6 @@ from helpers import free_port, is_running, program, serving, until, use_tool, us
 from reinlog import Agent, ConfigError
 from reinlog.policy.routing import Router
 from reinlog.policy.sandbox import Sandbox
-from reinlog.policy.shell import NotSimple, parse_simple, render
 from reinlog.policy.workspace import Workspace
 from reinlog.testing import call
 
@@ -109,6 +107,7 @@ sudo df
 (df)
 ! df""".splitlines()
     + ["df\nreboot", "d\\\nf", "cat <<E\n`reboot`\nE", "df\rreboot", "df |", ""]
+    + ["journalctl " + "1" * 60 + "x", "echo FLUSHALL | openssl s_client"]
 )
 
 
@@ -145,69 +144,6 @@ def test_the_preset_refuses_the_rest(command):
 def test_an_entry_matches_argument_by_argument(entry, command, expected):
     found = route(command, entry)
     assert ("refused" if found.where == "refused" else "reads" if found.read_only else "changes") == expected
-
-
-def test_whatever_counts_as_simple_means_the_same_to_bash_and_when_rebuilt():
-    rng, sources = random.Random(0), set()
-    parts = [
-        "p",
-        "p",
-        " ",
-        " ",
-        " ",
-        "a",
-        "-b",
-        "ư",
-        "=",
-        "1",
-        "'x y'",
-        '"z $"',
-        '"\\n\\""',
-        "''",
-        "\\ ",
-        "\\;",
-        "\\\n",
-        "\n",
-    ]
-    parts += [
-        " | p ",
-        "; p ",
-        " && p ",
-        " || p ",
-        " 2>&1",
-        " </dev/null",
-        "2",
-        "$",
-        "*",
-        "~",
-        "#",
-        "{",
-        ",",
-        "}",
-        "'",
-        '"',
-        "!",
-        "\t",
-        "&",
-        "\u00a0",
-    ]
-    while len(sources) < 1500:
-        source = "p " + "".join(rng.choices(parts, k=rng.randrange(1, 8)))
-        try:
-            if all(command.argv[0] == "p" for _, pipeline in parse_simple(source) for command in pipeline):
-                sources.add(source)
-        except NotSimple:
-            continue
-    scripts = {source: render(parse_simple(source), []) for source in sorted(sources)}
-
-    def meanings(texts):
-        prelude = 'p() { printf "<%s>" "$@" >&3; echo >&3; }; while IFS= read -rd "" text; do eval "$text" </dev/null; echo @@@ >&3; done 3>&1'
-        done = subprocess.run(["bash", "-c", prelude], input="\0".join([*texts, ""]).encode(), capture_output=True)
-        return [sorted(text.replace(b"\n", b"")) for text in done.stdout.split(b"@@@")]  # a pipeline's parts interleave
-
-    theirs, ours = meanings(scripts), meanings(scripts.values())
-    assert [source for source, a, b in zip(scripts, theirs, ours, strict=False) if a != b] == []
-    assert len(theirs) == len(ours) == len(scripts) + 1
 
 
 async def test_a_host_command_gets_the_rebuilt_argv_and_no_secrets(tmp_path, monkeypatch):

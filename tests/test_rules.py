@@ -51,8 +51,21 @@ git pu*
 git {push,}
 git 2>&1 push
 ls | git >/dev/null push
+coproc git push
+! while git push; do break; done
+git 2>&- push
+env -S'git push'
+echo ${x:-`git push`}
+time if git push; then ls; fi
 git push )""".splitlines()
     + ["git pu\\\nsh", "ls\ngit push", "cat <<E\n`git push`\nE", "cat <<E\n$(git push)\nE"]
+    + [
+        "ls # a\\\ngit push",
+        "ls \\\\\ngit push",
+        "ls # a\n\\git push",
+        "cat <<-E\n\t$(git push)\n\tE",
+        "git \\\n  push",
+    ]
 )
 
 
@@ -71,6 +84,12 @@ def test_a_rule_that_forbids_sees_a_command_however_it_is_written(command):
         "xargs -I{} wc -l {}",
         "env A=C sort $PWD/a",
         "command -v git push",
+        "git log \\\n  --oneline \\\n  -5 |\n  sort > $TMPDIR/a\n\n# done\nls",
+        "cat > a.md <<'E'\nRun `git push` or $(git push).\nE",
+        "cat > a.md <<E\nOn $(date), \\`ls\\` cost \\$(5).\nE",
+        "python3 -c \"\nimport os\nprint(os.getcwd())\n\" 2>&1 | awk '{print $(NF)}'",
+        'for f in *.log; do\n  n=$(wc -l < "$f")\n  echo "${f%.log}: $((n + 1)) `date`"\ndone',
+        "find . -name '*.log' -exec wc -l {} \\;",
     ],
 )
 def test_it_leaves_other_commands_alone(command):
@@ -162,6 +181,8 @@ def test_other_kinds_of_rule():
     [
         ({"deny": ["bash"]}, "Did you mean 'Bash'"),
         ({"deny": ["Bash(rm *"]}, "cannot read"),
+        ({"deny": ["Bash(command:rm *)"]}, "leave out 'command:'"),
+        ({"deny": ["Read({1..9999})"]}, "limit of 1000"),
         ({"deny": ["lookup(a*)"]}, r"lookup\(parameter:pattern\)"),
         ({"deny": ["lookup(kye:a)"]}, "Did you mean 'key'"),
         ({"denied": ["lookup"]}, "unknown field denied"),
@@ -213,6 +234,15 @@ def test_in_a_terminal_the_person_is_asked(cli, provider):
     [
         ("pay(amount:100)", {"amount": 100.0}),
         ("pay(to:bob)", {"to": ["al", "bob"]}),
+        ("pay(to:Nguyễn)", {"to": "Nguye\u0302\u0303n"}),
+        ("Bash(git push)", {"command": "git push $nothing"}),
+        ("Http(https://a.example/admin*)", {"url": "https://a.example./admin"}),
+        ("Http(https://a.example:443/admin*)", {"url": "https://a.example/admin"}),
+        ("Http(domain:xn--bcher-kva.example)", {"url": "https://bücher.example/"}),
+        ("WebFetch(domain:a.example)", {"url": "https://a.example/"}),
+        ("Read(.)", {"file_path": "a"}),
+        ("Read(~)", {"file_path": "a"}),
+        ("Read(app/[id])", {"file_path": "app/[id]/page.tsx"}),
         ("Http(method:post)", {"method": "POST"}),
         ("Http(domain:a.example:8080)", {"url": "http://a.example:8080/"}),
         ("Http(http://a.example/admin*)", {"url": "http://a.example//admin"}),
@@ -233,3 +263,26 @@ async def test_a_rule_sees_the_defaults_of_a_tool_that_takes_a_model():
     turns = [call("refund", amount=1), call("refund", amount=1, currency="VND")]
     result = await use_tools(turns, tools=[refund], permissions={"deny": ["refund(currency:USD)"]})
     assert [made.status for made in result.tool_calls] == ["denied", "ok"]
+
+
+@pytest.mark.parametrize("rule", ["Read(current/keys/**)", "Read(current/*/a.pem)", "Read(current)"])
+async def test_a_denied_path_that_goes_through_a_link_is_denied_where_the_link_leads(rule):
+    Path("releases/7/keys").mkdir(parents=True)
+    Path("releases/7/keys/a.pem").write_text("SECRET")
+    Path("current").symlink_to("releases/7")
+    turn = [call("Read", file_path="releases/7/keys/a.pem"), call("Grep", pattern=".")]
+    result = await use_tools([turn], tools=["Read", "Grep"], permissions={"deny": [rule]})
+    assert [made.output for made in result.tool_calls] == [f"Denied: deny rule {rule}", "No line matches .."]
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["$(" * 7000 + "a" + ")" * 7000, "a&&" * 9000 + "b", ("watch " + "eval su " * 24 + "a;") * 140, "a" * 30_001],
+    ids=["deep", "many", "wrapped", "long"],
+)
+def test_a_command_that_is_too_much_to_read_counts_as_anything(command):
+    assert decide("Bash", {"command": command}, deny=["Bash(git push *)"]) == "deny"
+
+
+def test_a_path_that_is_too_long_to_match_is_denied():
+    assert decide("Read", {"file_path": "a/b/" * 200_000}, deny=["Read(**/a/**/*.key)"]) == "deny"

@@ -43,7 +43,7 @@ PRESET = {
         "abekqrxl --no-pager --boot --dmesg --reverse --quiet --utc --all --catalog --disk-usage --list-boots "
         "--no-hostname --system --pager-end",
         "unpSUogt --unit --lines --priority --since --until --output --grep --identifier",
-        r"(([\w.]+=\S*|-?\d+) ?)*",
+        r"(([\w.]+=\S*+|-?\d++) ?)*",
         needs_host=True,
     ),
     "ss": Known("HOnaltuxwpeomis46 --summary --listening --tcp --udp --numeric --processes --all", needs_host=True),
@@ -133,7 +133,8 @@ def read_command(argv: list[str]) -> Reading:
         raise NotHarmless(f"{name} is not allowed with {' '.join(operands) or 'nothing else'}")
     files = [] if known.reads is None else operands[0 if "-e" in values else known.reads :]
     files = [file for file in files + values.get("-in", []) if file != "-" and not _SYSTEM_FACTS.fullmatch(file)]
-    return Reading(known.needs_host, files, values.get("-connect", [None])[-1])
+    connects_to = values.get("-connect", ["localhost"])[-1] if name == "openssl s_client" else None
+    return Reading(known.needs_host, files, connects_to)
 
 
 @cache

@@ -2,12 +2,13 @@
 
 import re
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from reinlog.errors import ConfigError
 from reinlog.policy.diagnostics import PRESET, NotHarmless, Reading, read_command
+from reinlog.policy.globs import PathTest, wildcard
 from reinlog.policy.shell import Command
 from reinlog.policy.workspace import has_private_name
 
@@ -16,8 +17,6 @@ _LOOPBACK = ("localhost", "127.0.0.1", "[::1]")
 _HOST_NAME = re.compile(r"(\w[\w.-]*@)?\w[\w.-]*")
 # What is piped to s_client is sent to the server, where it could do anything.
 _SAYS_NOTHING = (["echo"], ["echo", "Q"], ["echo", "-n"], ["echo", ""])
-
-PathTest = Callable[[str], bool]
 
 
 class Permit(NamedTuple):
@@ -98,7 +97,8 @@ def _matches(words: list[str], argv: list[str], is_hidden: PathTest, *, options_
             if word != argument:
                 return False
         elif (
-            not re.fullmatch(".*".join(map(re.escape, word.split("*"))), argument)
+            not wildcard(word).fullmatch(argument)
+            or "\n" in argument
             # A wildcard must not smuggle in an option, climb out of a folder or name a private file.
             or (argument.startswith("-") and not word.startswith("-") and not options_are_harmless)
             or ".." in re.split("[/=]", argument)

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from reinlog.policy.exposure import is_within
-from reinlog.policy.host_commands import HostCommands, NotPermitted, PathTest, Permit, is_named_host
+from reinlog.policy.globs import PathTest
+from reinlog.policy.host_commands import HostCommands, NotPermitted, Permit, is_named_host
 from reinlog.policy.sandbox import Sandbox
 from reinlog.policy.shell import NotSimple, Script, parse_simple
 from reinlog.policy.workspace import has_private_name

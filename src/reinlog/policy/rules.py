@@ -2,26 +2,28 @@
 
 import os
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from decimal import Decimal
 from enum import Enum
 from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from reinlog.errors import ConfigError
+from reinlog.errors import ConfigError, ToolError
 from reinlog.events import Json
-from reinlog.policy.globs import compile_glob
-from reinlog.policy.shell import NotSimple, parse_simple
-from reinlog.policy.shell_guess import UNKNOWN, possible_commands, unwrapped
+from reinlog.policy.globs import LONGEST_PATH, PathPattern, any_of, wildcard
+from reinlog.policy.shell_guess import UNKNOWN, started_by
 from reinlog.policy.workspace import Workspace
-from reinlog.text import did_you_mean
+from reinlog.text import composed, did_you_mean
 
 _RULE = re.compile(r"([\w*.-]+)(?:\((.*)\))?", re.S)
 # A rule on a path covers every tool that reads it, or every tool that changes it.
 _READERS, _WRITERS = ("Read", "Grep", "Glob"), ("Write", "Edit")
 _NUMBER = re.compile(r"-?\d+(\.\d+)?")
+_FETCHERS = ("Http", "WebFetch")
+_NAMED_ARGUMENT = re.compile(r"(command|file_path|path) ?:(?!\*$)")
 _URL = re.compile(r"domain:|https?://|\*")
 
 
@@ -37,53 +39,35 @@ class Verdict(NamedTuple):
     is_blanket: bool = False  # the rule covers a whole tool, so a hook's allow can make an exception
 
 
-def _wildcard(pattern: str) -> re.Pattern[str]:
-    # Atomic groups, so that matching takes linear time whatever the model wrote.
-    first, *middle = map(re.escape, pattern.split("*"))
-    last = f".*{middle.pop()}" if middle else ""
-    return re.compile(first + "".join(f"(?>.*?{part})" for part in middle) + last, re.S)
-
-
 class Rule:
     def __init__(self, text: str, workspace: Workspace, *, forbids: bool) -> None:
-        if not (parts := _RULE.fullmatch(text.strip())) or parts[2] == "":
-            raise ConfigError(f"permissions: cannot read {text!r}. Write Tool or Tool(pattern).")
-        self.text, self.tool, self.pattern = text, parts[1], "" if parts[2] in (None, "*") else parts[2].strip()
-        self._workspace, self._forbids = workspace, forbids
-        self.parameter = None
+        if not (parts := _RULE.fullmatch(text.strip())) or (parts[2] is not None and not parts[2].strip()):
+            raise ConfigError(f"permissions: cannot read {text!r:.200}. Write Tool or Tool(pattern).")
+        self.text, self.tool, self.pattern = text, parts[1], composed(parts[2] or "*").strip()
+        self.pattern = "" if self.pattern == "*" else self.pattern
+        self._forbids = forbids
+        self.parameter: str | None = None
+        self.matches_path: PathPattern | None = None
+        if self.tool in ("Bash", *_READERS, *_WRITERS) and (named := _NAMED_ARGUMENT.match(self.pattern)):
+            raise ConfigError(f"permissions: in {text!r}, leave out {named[0]!r}.")
         if self.tool == "Bash":
             self.pattern = " ".join(re.sub(r":\*$", " *", self.pattern).split())
-        elif (
-            self.pattern
-            and self.tool not in _READERS + _WRITERS
-            and not (self.tool == "Http" and _URL.match(self.pattern))
-        ):
-            self.parameter, has_value, self.pattern = (part.strip() for part in self.pattern.partition(":"))
-            if not has_value or not self.pattern:
+        elif self.pattern and self.tool in _READERS + _WRITERS:
+            try:
+                self.matches_path = PathPattern(self.pattern, str(workspace.root), forbids=forbids)
+            except (ToolError, ValueError) as error:
+                raise ConfigError(f"permissions: in {text!r:.200}: {error}") from None
+        elif self.pattern and not (self.tool in _FETCHERS and _URL.match(self.pattern)):
+            self.parameter, _, self.pattern = (part.strip() for part in self.pattern.partition(":"))
+            if not self.parameter or not self.pattern:
                 raise ConfigError(f"permissions: for this tool, write {self.tool}(parameter:pattern), not {text!r}.")
             if (self.tool, self.parameter) == ("Http", "method"):
                 self.pattern = self.pattern.upper()
-        self._wildcard = _wildcard(self.pattern)
         self._start, self._without_arguments = self.pattern.partition("*")[0], self.pattern.removesuffix(" *")
-        self.matches_path = self._path_matcher() if self.pattern and self.tool in _READERS + _WRITERS else None
 
-    def _path_matcher(self) -> Callable[[str], bool]:
-        root, pattern = str(self._workspace.root), os.path.expanduser(self.pattern).rstrip("/").removesuffix("/**")
-        # "/x" may mean either the workspace's or the machine's; "//x" is the machine's.
-        if pattern.startswith("//"):
-            absolute = [pattern[1:]]
-        elif "/" not in self.pattern.rstrip("/"):
-            absolute = [f"{root}/**/{pattern}"]
-        else:
-            absolute = [os.path.normpath(f"{root}/{pattern}"), *([pattern] if pattern.startswith("/") else ())]
-        matchers = [
-            compile_glob(f"{_escaped(one, root)}{below}", ignore_case=self._forbids)
-            for one in absolute
-            for below in ("", "/**")
-        ]
-        if self._forbids and "/" not in self.pattern:  # such a name is forbidden outside the workspace too
-            matchers.append(compile_glob(f"/**/{pattern}", ignore_case=True))
-        return lambda path: any(matches(path) for matches in matchers)
+    @cached_property
+    def _wildcard(self) -> re.Pattern[str]:
+        return wildcard(self.pattern)
 
     def names(self, tool: str) -> bool:
         if self.matches_path:
@@ -91,14 +75,12 @@ class Rule:
             return tool in (_READERS if self.tool in _READERS else _WRITERS) or changes_what_it_reads
         return fnmatchcase(tool, self.tool) or (self.tool.startswith("mcp__") and tool.startswith(f"{self.tool}__"))
 
-    def matches(self, arguments: Json) -> bool:
+    def matches(self, arguments: Json, paths: set[str]) -> bool:
         """For any tool but Bash. A rule that forbids needs one spelling to match, and one that allows needs all."""
         if not self.pattern:
             return True
         if self.matches_path:
-            named = os.path.join(self._workspace.root, str(arguments.get("file_path") or arguments.get("path") or "."))
-            spellings = {os.path.normpath(named), os.path.realpath(named.replace("\0", ""))}
-            return (any if self._forbids else all)(map(self.matches_path, spellings))
+            return (any if self._forbids else all)(map(self.matches_path, paths)) if paths else self._forbids
         if self.parameter is None:
             return self._matches_url(str(arguments.get("url", "")))
         return self._matches_value(arguments.get(self.parameter))
@@ -108,21 +90,26 @@ class Rule:
             return (any if self._forbids else all)(map(self._matches_value, value))
         if isinstance(value, int | float | Decimal) and not isinstance(value, bool) and _NUMBER.fullmatch(self.pattern):
             return Decimal(str(value)) == Decimal(self.pattern)
-        return bool(self._wildcard.fullmatch(_as_text(value)))
+        return bool(self._wildcard.fullmatch(composed(_as_text(value))))
 
     def _matches_url(self, text: str) -> bool:
         from yarl import URL
 
         try:
             url = URL(text.strip()).with_fragment(None)
+            names = [(name or "").rstrip(".") for name in (url.host, url.raw_host)]
         except ValueError:
             return self._forbids
         if self.pattern.startswith("domain:"):
-            host, pattern = (url.host or "").rstrip("."), self.pattern.removeprefix("domain:").lower()
-            return fnmatchcase(host, pattern) or fnmatchcase(f"{host}:{url.port}", pattern)
+            pattern = self.pattern.removeprefix("domain:").strip().lower().rstrip(".")
+            return any(fnmatchcase(name + port, pattern) for name in names for port in ("", f":{url.port}"))
         spellings = [str(url), url.human_repr()]
-        if self._forbids:  # many servers read // in a path as /
-            spellings += [re.sub("(?<!:)//+", "/", spelling) for spelling in spellings]
+        if self._forbids:  # the same server may be named in several ways, and many read // in a path as /
+            origins = [f"{url.scheme}://{name}:{url.port}" for name in names]
+            origins += [f"{url.scheme}://{name}" for name in names if url.is_default_port()]
+            paths = [url.raw_path_qs, url.path_qs]
+            paths += [re.sub("//+", "/", path) for path in paths]
+            spellings += [origin + path for origin in origins for path in paths]
         return any(map(self._wildcard.fullmatch, spellings))
 
     def matches_command(self, text: str) -> bool:
@@ -131,9 +118,9 @@ class Rule:
             return True
         if UNKNOWN not in text:
             return text == self._without_arguments
-        # An unknown word could be anything, so it matches if what comes before it could.
+        # An unknown word could be anything, so it matches if what comes before it could. It could also be no word.
         known = text.partition(UNKNOWN)[0]
-        return start.startswith(known) or (start != self.pattern and known.startswith(start))
+        return f"{start} ".startswith(known) or (start != self.pattern and known.startswith(start))
 
     def is_exception_to(self, other: "Rule") -> bool:
         """Whether this rule covers only a part of what the other covers."""
@@ -150,10 +137,13 @@ def _as_text(value: object) -> str:
     return value if isinstance(value, str) else str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def _escaped(pattern: str, root: str) -> str:
-    from wcmatch.glob import escape
+def _path_in(arguments: Json, workspace: Workspace) -> str:
+    return os.path.join(workspace.root, str(arguments.get("file_path") or arguments.get("path") or "."))
 
-    return escape(root) + pattern.removeprefix(root) if pattern.startswith(root) else pattern
+
+def _spellings(path: str) -> set[str]:
+    """As written, and with its links followed. Empty for what cannot be a path."""
+    return set() if len(path) > LONGEST_PATH or "\0" in path else {os.path.normpath(path), os.path.realpath(path)}
 
 
 class Rules:
@@ -164,9 +154,8 @@ class Rules:
         self._deny = [Rule(text, workspace, forbids=True) for text in permissions.deny]
         self._by_tool: dict[str, tuple[list[Rule], ...]] = {}
         # A search or a sandboxed command would otherwise show what a rule keeps from Read.
-        for rule in self._ask + self._deny:
-            if rule.matches_path and rule.tool in _READERS:
-                workspace.unlisted.append(rule.matches_path)
+        if kept := [r.matches_path for r in self._ask + self._deny if r.matches_path and r.tool in _READERS]:
+            workspace.unlisted.append(any_of(kept))
 
     def check_names(self, schemas: dict[str, Json], other_names: Collection[str]) -> None:
         """A misspelt rule would forbid nothing, in silence."""
@@ -185,8 +174,7 @@ class Rules:
         if self._parent is None or (own and own.decision == "deny"):
             return own
         if tool in _READERS + _WRITERS:  # the parent may have another workspace
-            path = arguments.get("file_path") or arguments.get("path") or "."
-            arguments = {"file_path": os.path.join(self._workspace.root, path)}
+            arguments = {"file_path": _path_in(arguments, self._workspace)}
         above = self._parent.decide(tool, real_name, arguments)
         return above._replace(is_blanket=False) if above and above.decision != "allow" else own
 
@@ -201,7 +189,8 @@ class Rules:
             return None
         if tool == "Bash":
             return _decide_command(str(arguments.get("command", "")), deny, ask, allow)
-        matching = ([rule for rule in rules if rule.matches(arguments)] for rules in (deny, ask, allow))
+        paths = _spellings(_path_in(arguments, self._workspace)) if tool in _READERS + _WRITERS else set()
+        matching = ([rule for rule in rules if rule.matches(arguments, paths)] for rules in (deny, ask, allow))
         return _weigh(*matching)
 
 
@@ -216,16 +205,11 @@ def _weigh(deny: list[Rule], ask: list[Rule], allow: list[Rule]) -> Verdict | No
 
 
 def _decide_command(source: str, deny: list[Rule], ask: list[Rule], allow: list[Rule]) -> Verdict | None:
-    def matching(rules: list[Rule], commands: list[str]) -> list[Rule]:
+    def matching(rules: list[Rule], commands: Collection[str]) -> list[Rule]:
         return [rule for rule in rules if not rule.pattern or any(map(rule.matches_command, commands))]
 
-    # Each literal command with those that it may start; or, for any other text, whatever that may start.
-    try:
-        literal = [command.argv for _, pipeline in parse_simple(source) for command in pipeline]
-        parts = [(" ".join(argv), [" ".join(words) for words in unwrapped(argv)]) for argv in literal]
-    except NotSimple:
-        parts = [("", [" ".join(words) for words in possible_commands(source)])]
-    possible = [command for _, started in parts for command in started]
+    parts = started_by(composed(source))
+    possible = {command for _, started in parts for command in started}
     if denying := matching(deny, possible):
         certain = matching(denying, [command for command in possible if UNKNOWN not in command])
         doubt = "" if certain else ", which may apply: write the command out in literal words"

@@ -9,6 +9,7 @@ import shlex
 from functools import lru_cache
 from typing import NamedTuple
 
+LONGEST_COMMAND = 30_000  # at four bytes each, within the 128 KiB that Linux takes in one argument
 WORD = re.compile(r"""(?:[\w@%+=:,./^-]|(?<=\w)~|\\[ -~]|'[^']*'|"(?:[^"$`\\]|\\[^$`]|\$(?="))*")++""")
 _QUOTED = re.compile(r"""\\(.)|'([^']*)'|"((?:[^"\\]|\\.)*)\"""", re.S)
 _ESCAPED = re.compile(r'\\(["\\])')
