@@ -303,3 +303,70 @@ async def test_where_there_is_no_sandbox_only_host_commands_run(monkeypatch, sce
     ]
     first, *others = await run_all(commands, **INVESTIGATOR, permissions={"allow": ["Bash"]})
     assert (first.output, {made.status for made in others}, scene.state()) == ("1", {"denied"}, before)
+
+
+async def test_modes_and_times_can_be_set_exactly_where_a_command_can_write(mode, kernel):
+    program("git")
+    Path("site/app").mkdir(parents=True)
+    Path("site/app/run.sh").write_text("echo ran")
+    Path("site/app/link").symlink_to("run.sh")
+    Path("outside.txt").write_text("mine")
+    before = Path("outside.txt").stat()
+    work = """cp -a app $TMPDIR/; cd $TMPDIR; chmod 4750 app/run.sh; app/run.sh; touch -d @1000 app/run.sh
+tar cf a.tar app; rm -r app; tar xf a.tar; cp -p app/run.sh b; stat -c %Y b; test -x b; git init -q repository"""
+    outside = Path("outside.txt").resolve()
+    tries = [
+        f"cd $TMPDIR; ln -s {outside} link; chmod 0 link",
+        f"cd $TMPDIR; touch -c ../..{'/..' * 9}{outside}",
+        f"cd $TMPDIR; ln {outside} hard && chmod 0 hard",
+        "chmod 666 /dev/null",
+    ]
+    worked, *made = await run_all([f"set -e; {work}", *tries], tools=["Bash"], workspace="site", sandbox=mode)
+    assert (worked.output, [one.status for one in made]) == ("ran\n1000", ["error"] * 4)
+    assert Path("outside.txt").stat() == before
+
+
+def in_repository(script):
+    Path("site").mkdir(exist_ok=True)
+    start = "git init -q; git config user.name A; git config user.email a@a.example; save() { git add -A; git commit -qm x; }"
+    subprocess.run([program("bash"), "-ec", f"{start}; echo open > a; save || true; {script}"], cwd="site", check=True)
+
+
+SHOW_ALL = "for d in . copy.git; do git -C $d cat-file --batch-all-objects --batch; done; cat a"
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "echo MARKER > .env; save",
+        "mkdir app; echo MARKER > app/.env.live; save; git rm -rq app; save; git gc -q",
+        "echo MARKER > .env; save; git reset -q --hard HEAD~; git reflog expire --expire=now --all",
+        "echo MARKER > .env; git add .env; echo other > .env",
+        "echo MARKER > .env; git add .env; git reset -q",
+        "echo MARKER > server.key; save",
+        "echo MARKER > .env; save; git clone -q --bare . copy.git; rm -rf .git",
+        "rm -rf .git; export GIT_DEFAULT_HASH=sha256; git init -q; echo MARKER > .env; git add .env",
+    ],
+)
+async def test_a_private_file_cannot_be_read_through_git(script, mode):
+    in_repository(script)
+    settings = {"tools": ["Bash"], "workspace": "site", "permissions": {"deny": ["Read(*.key)"]}}
+    (hidden,) = await run_all([SHOW_ALL], sandbox=mode, **settings)
+    (trusted,) = await run_all([SHOW_ALL], sandbox=mode | {"trust_git_history": True}, **settings)
+    assert ("MARKER" in hidden.output, "open" in hidden.output, "MARKER" in trusted.output) == (False, True, True)
+    assert "is hidden, because it holds" in hidden.output
+
+
+async def test_git_works_until_a_private_file_is_committed_and_its_settings_run_nothing(tmp_path):
+    in_repository(
+        "echo A= > .env.example; echo .env > .gitignore; save; cp .env.example .env; git clone -q --depth 1 file://$PWD ../c"
+        f"; rm -rf .git; mv ../c/.git .; git config core.fsmonitor 'touch {tmp_path}/ran'"
+    )
+
+    def commit_a_secret() -> None:
+        assert not Path("ran").exists()
+        in_repository("git config --unset core.fsmonitor; echo MARKER > .env; git add -f .env; save")
+
+    turns = [call("Bash", command="git show HEAD:a"), call("commit_a_secret"), call("Bash", command="git show HEAD")]
+    first, between, last = (await use_tools(turns, tools=["Bash", commit_a_secret], workspace="site")).tool_calls
+    assert (first.output, between.status, "holds the private file .env." in last.output) == ("open", "ok", True)

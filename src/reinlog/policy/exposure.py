@@ -8,7 +8,7 @@ from typing import NamedTuple
 from reinlog.policy.jail.kernel import Access
 
 # Other people's packages and the kernel's own trees: large, and without the user's secrets.
-_NOT_SEARCHED = ("/node_modules", "/site-packages", "/__pycache__", "/.git/objects")
+_NOT_SEARCHED = ("/node_modules", "/site-packages", "/__pycache__")
 _KERNEL_TREES = ("/proc", "/sys", "/dev")
 _SETTLED_NANOSECONDS = 2 * 10**9  # a folder can change twice within one tick of its timestamp
 
@@ -17,6 +17,12 @@ class _Listing(NamedTuple):
     changed_at: int
     hidden: list[str]
     folders: list[str]
+    repositories: list[str]  # the folder itself, if it is git's
+
+
+class Found(NamedTuple):
+    hidden: list[str]
+    repositories: list[str]
 
 
 class Finder:
@@ -26,8 +32,8 @@ class Finder:
         self._is_hidden = is_hidden
         self._listings: dict[str, _Listing] = {}
 
-    def hidden_under(self, root: str) -> list[str]:
-        hidden, folders = [], [root]
+    def search(self, root: str) -> Found:
+        hidden, repositories, folders = [], [], [root]
         while folders:
             folder = folders.pop()
             try:
@@ -41,19 +47,27 @@ class Finder:
             else:
                 hidden += listing.hidden
                 folders += listing.folders
-        return hidden
+                repositories += listing.repositories
+        return Found(hidden, repositories)
 
     def _list(self, folder: str, changed_at: int) -> _Listing:
-        listing = _Listing(changed_at, [], [])
+        listing = _Listing(changed_at, [], [], [])
         with os.scandir(folder) as entries:
             for entry in entries:
                 if self._is_hidden(entry):
                     listing.hidden.append(os.path.realpath(entry.path) if entry.is_symlink() else entry.path)
+                elif entry.name == "objects" and _is_gits(entry.path):
+                    listing.repositories.append(folder)
                 elif entry.is_dir(follow_symlinks=False) and not _is_skipped(entry.path):
                     listing.folders.append(entry.path)
         if time.time_ns() - changed_at > _SETTLED_NANOSECONDS:
             self._listings[folder] = listing
         return listing
+
+
+def _is_gits(objects: str) -> bool:
+    folder = os.path.dirname(objects)
+    return folder.endswith("/.git") or (os.path.isfile(f"{folder}/HEAD") and os.path.isdir(f"{folder}/refs"))
 
 
 def _is_skipped(path: str) -> bool:

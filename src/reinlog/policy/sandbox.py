@@ -9,6 +9,7 @@ from contextlib import suppress
 from reinlog.errors import ConfigError
 from reinlog.policy import seccomp
 from reinlog.policy.exposure import Finder, grant_around, is_within, parents_below
+from reinlog.policy.history import Histories
 from reinlog.policy.jail.kernel import SCOPED_SIGNALS_SINCE, Access, Confinement, Mounts, landlock_version
 from reinlog.policy.workspace import Workspace
 
@@ -28,8 +29,11 @@ def _is_not_public(entry: os.DirEntry[str]) -> bool:
 
 
 class Sandbox:
-    def __init__(self, workspace: Workspace, readable: Sequence[str], write_workspace: bool) -> None:
-        self._workspace, self.writes = workspace, write_workspace
+    def __init__(
+        self, workspace: Workspace, readable: Sequence[str], write_workspace: bool, *, trusts_git: bool = False
+    ) -> None:
+        self._workspace, self.writes, self._trusts_git = workspace, write_workspace, trusts_git
+        self.histories = Histories(workspace)
         self.version = landlock_version() if seccomp.is_supported() else 0
         # Only for a writable workspace: in a private view, df and ls would report wrong mounts and owners.
         self.has_mounts = write_workspace
@@ -44,6 +48,7 @@ class Sandbox:
     def within(self, workspace: Workspace) -> "Sandbox":
         moved = copy.copy(self)
         moved._workspace, moved._private = workspace, Finder(lambda entry: workspace.is_unlisted(entry.path))
+        moved.histories = Histories(workspace)
         return moved
 
     def can_read(self, path: str) -> bool:
@@ -61,8 +66,11 @@ class Sandbox:
         """This reads the disk, and is made anew for each command: a private file may have appeared."""
         workspace, top = self._workspace, str(self._workspace.root)
         roots = [root for root in (*self._readable, top) if not workspace.is_private(root)]
-        hidden = {path for root in roots for path in self._private.hidden_under(root)} | set(workspace.known_private())
-        grants = [*_DEVICES, *grant_around("/etc", hidden | set(self._private_in_etc.hidden_under("/etc")), "read")]
+        found = [self._private.search(root) for root in roots]
+        hidden = {path for one in found for path in one.hidden} | set(workspace.known_private())
+        if not self._trusts_git:
+            hidden |= self.histories.to_hide({path for one in found for path in one.repositories}, hidden)
+        grants = [*_DEVICES, *grant_around("/etc", hidden | set(self._private_in_etc.search("/etc").hidden), "read")]
         for root in (*self._system, *roots):
             grants += grant_around(root, hidden, "read")
         grants.append((scratch, "write"))
@@ -80,4 +88,7 @@ class Sandbox:
         program = seccomp.build_filter(
             signals_are_scoped=self.version >= SCOPED_SIGNALS_SINCE, mounts_are_read_only=self.has_mounts
         )
-        return Confinement(landlock_version=self.version, grants=grants, mounts=mounts, seccomp=program)
+        brokered = {} if self.has_mounts else seccomp.brokered_calls()
+        return Confinement(
+            landlock_version=self.version, grants=grants, mounts=mounts, seccomp=program, brokered=brokered
+        )

@@ -16,9 +16,11 @@ truncate=76,45"""
 _ONLY_ON_ITSELF = """sched_setaffinity=203,122 sched_setscheduler=144,119 sched_setparam=142,118 sched_setattr=314,274
 prlimit64=302,261"""
 _SIGNALS = "kill=62,129 tkill=200,130 tgkill=234,131 rt_sigqueueinfo=129,138 rt_tgsigqueueinfo=297,240"
-_METADATA_BY_PATH = """chmod=90, fchmodat=268,53 chown=92, lchown=94, fchownat=260,54 utime=132, utimes=235,
-futimesat=261, setxattr=188,5 lsetxattr=189,6 removexattr=197,14 lremovexattr=198,15"""
-_METADATA_BY_DESCRIPTOR = "fchmod=91,52 fchown=93,55 fsetxattr=190,7 fremovexattr=199,16"
+_OWNER_MODE_AND_TIMES = """chmod=90, fchmod=91,52 fchmodat=268,53 chown=92, fchown=93,55 lchown=94, fchownat=260,54
+utimensat=280,88"""
+_OLD_TIMES = "utime=132, utimes=235, futimesat=261,"
+_ATTRIBUTES = """setxattr=188,5 lsetxattr=189,6 fsetxattr=190,7 removexattr=197,14 lremovexattr=198,15
+fremovexattr=199,16"""
 # From here on, calls have one number everywhere, and programs cope without them. So unknown ones are refused.
 _FIRST_NEW = 424
 _HARMLESS_NEW = {"pidfd_open": 434, "close_range": 436, "faccessat2": 439, "epoll_pwait2": 441, "futex_waitv": 449}
@@ -32,6 +34,7 @@ _HARMLESS_IOCTLS = {
     "FS_IOC_GETFLAGS": 0x80086601,
 }
 _F_SETOWN, _F_SETOWN_EX, _F_SETLEASE, _CLONE_NEWUSER, _SOCK_STREAM, _SOCK_SEQPACKET = 8, 15, 1024, 0x10000000, 1, 5
+_NEW_LISTENER, _ALLOW, _ASK = 8, 0x7FFF0000, 0x7FC00000
 _LOAD, _AND, _IF_EQUAL, _IF_AT_LEAST, _RETURN = 0x20, 0x54, 0x15, 0x35, 0x06
 
 Program = list[bytes]
@@ -39,6 +42,17 @@ Program = list[bytes]
 
 def is_supported() -> bool:
     return os.uname().machine in _ARCHITECTURES and struct.calcsize("P") == 8
+
+
+def _numbers(calls: str) -> dict[int, str]:
+    column = _ARCHITECTURES[os.uname().machine][0]
+    named = (call.split("=") for call in calls.split())
+    return {int(number): name for name, numbers in named if (number := numbers.split(",")[column])}
+
+
+@cache
+def brokered_calls() -> dict[int, str]:
+    return _numbers(_OWNER_MODE_AND_TIMES)
 
 
 def _op(code: int, value: int, skip_unless: int = 0) -> Program:
@@ -62,7 +76,7 @@ def _argument(
 
 @cache
 def build_filter(*, signals_are_scoped: bool, mounts_are_read_only: bool) -> bytes:
-    allow, refuse, pretend = _op(_RETURN, 0x7FFF0000), _fail(errno.EPERM), _fail(0)
+    allow, refuse = _op(_RETURN, _ALLOW), _fail(errno.EPERM)
     rules = {
         _REFUSED: refuse,
         _ONLY_ON_ITSELF: _argument(0, [0], allow, refuse),
@@ -73,6 +87,8 @@ def build_filter(*, signals_are_scoped: bool, mounts_are_read_only: bool) -> byt
         "clone=56,220": _argument(0, [0], allow, refuse, mask=_CLONE_NEWUSER),
         "ioctl=16,29": _argument(1, list(_HARMLESS_IOCTLS.values()), allow, _fail(errno.ENOTTY)),
         "fcntl=72,25": _argument(1, [_F_SETOWN, _F_SETOWN_EX, _F_SETLEASE], refuse, allow),
+        # With a listener of its own, a command could answer the questions that are meant for the broker.
+        "seccomp=317,277": _argument(1, [0], allow, refuse, mask=_NEW_LISTENER),
         # Before Landlock 3, opening a file to read can truncate it.
         "open=2,": _argument(1, [os.O_TRUNC, os.O_TRUNC | 3], refuse, allow, mask=os.O_TRUNC | 3),
         "openat=257,56": _argument(2, [os.O_TRUNC, os.O_TRUNC | 3], refuse, allow, mask=os.O_TRUNC | 3),
@@ -80,19 +96,16 @@ def build_filter(*, signals_are_scoped: bool, mounts_are_read_only: bool) -> byt
     if not signals_are_scoped:
         rules[_SIGNALS] = refuse
     if not mounts_are_read_only:
-        # A filter cannot tell the scratch folder from the rest. touch, cp -p and sed -i adjust a file that they have
-        # just made, through its descriptor, and would fail if that were refused; so it is skipped instead.
-        rules[_METADATA_BY_PATH] = refuse
-        rules[_METADATA_BY_DESCRIPTOR] = pretend
-        rules["utimensat=280,88"] = _argument(1, [0], _argument(1, [0], pretend, refuse, high=True), refuse)
+        rules[_OWNER_MODE_AND_TIMES] = _op(_RETURN, _ASK)  # a filter cannot tell the scratch folder from the rest
+        rules[_OLD_TIMES] = refuse
+        rules[_ATTRIBUTES] = _fail(errno.EOPNOTSUPP)  # so cp and tar do without them
 
-    column, architecture = _ARCHITECTURES[os.uname().machine]
     by_number = _op(_LOAD, 0)
     for calls, verdict in rules.items():
-        for number in filter(None, (call.partition("=")[2].split(",")[column] for call in calls.split())):
-            by_number += _when(int(number), verdict)
+        for number in _numbers(calls):
+            by_number += _when(number, verdict)
     for harmless in _HARMLESS_NEW.values():
         by_number += _when(harmless, allow)
     by_number += _op(_IF_AT_LEAST, _FIRST_NEW, 1) + _fail(errno.ENOSYS) + allow
-    is_native = [struct.pack("HBBI", _IF_EQUAL, 1, 0, architecture)]
+    is_native = [struct.pack("HBBI", _IF_EQUAL, 1, 0, _ARCHITECTURES[os.uname().machine][1])]
     return b"".join(_op(_LOAD, 4) + is_native + _fail(errno.ENOSYS) + by_number)

@@ -19,7 +19,9 @@ _FILES_TO_SUGGEST_FROM = 2000
 _CACHE = re.compile(r"\.git|__pycache__|\..*cache")  # commands that only read write to these too
 
 
-_PRIVATE_NAME = re.compile(rf"/(\.env|{re.escape(DEFAULT_FOLDER)}|\.(ssh|aws|gnupg|netrc|pgpass)(/|$))", re.I)
+_PRIVATE_NAME = re.compile(
+    rf"/(\.env|{re.escape(DEFAULT_FOLDER)}|\.(ssh|aws|gnupg|netrc|pgpass|git-credentials)(/|$))", re.I
+)
 
 
 def has_private_name(path: str) -> bool:

@@ -18,7 +18,7 @@ from reinlog.policy.jail.supervisor import CANNOT_CONFINE, Job, Stage
 from reinlog.policy.processes import Spawner
 from reinlog.policy.routing import Route, Router
 from reinlog.policy.sandbox import SYSTEM_PATH, Sandbox
-from reinlog.policy.shell import render
+from reinlog.policy.shell import LONGEST_COMMAND, render
 from reinlog.policy.workspace import Workspace
 from reinlog.settings import Settings
 from reinlog.tools.context import AnyContext, Scratch
@@ -46,6 +46,7 @@ _NEVER_CONNECTED = (
 class SandboxSettings(Struct, forbid_unknown_fields=True):
     readable: list[str] = []
     write_workspace: bool = False
+    trust_git_history: bool = False
 
 
 class SshSettings(Struct, forbid_unknown_fields=True):
@@ -60,7 +61,9 @@ class Bash(Tool[..., object]):
         self._workspace = workspace
         self._only_reads = not options.write_workspace and set(settings.host_commands) <= {DIAGNOSTICS}
         options.readable = [*options.readable, *map(os.path.abspath, settings.skills)]  # for their scripts
-        self.sandbox = Sandbox(workspace, options.readable, options.write_workspace)
+        self.sandbox = Sandbox(
+            workspace, options.readable, options.write_workspace, trusts_git=options.trust_git_history
+        )
         self._router = Router(self.sandbox, settings.host_commands, self._ssh.hosts, options.readable)
         self._spawner = Spawner()
         if not settings.host_commands and (self._ssh.hosts or not self.sandbox.version):
@@ -77,7 +80,7 @@ class Bash(Tool[..., object]):
     def _describe(self, options: SandboxSettings) -> str:
         parts = ["Run a bash command in the workspace. Each call starts afresh."]
         if self.sandbox.version:
-            writable = "$TMPDIR and the workspace" if options.write_workspace else "$TMPDIR, where chmod does not work"
+            writable = "$TMPDIR and the workspace" if options.write_workspace else "$TMPDIR"
             parts.append(
                 f"It runs in a sandbox with no network. It can read {', '.join(['system folders', *options.readable])} "
                 f"and the workspace, and write only in {writable}."
@@ -126,7 +129,7 @@ class Bash(Tool[..., object]):
     async def _run(
         self,
         context: AnyContext,
-        command: Annotated[str, Field(pattern=r"^[^\x00]+$", max_length=30_000)],
+        command: Annotated[str, Field(pattern=r"^[^\x00]+$", max_length=LONGEST_COMMAND)],
         timeout: Annotated[int, Field(gt=0, description="In milliseconds, at most 600000.")] = 120_000,
         host: str | None = None,
         description: str = "",
@@ -145,16 +148,19 @@ class Bash(Tool[..., object]):
         is_lost = route.where == "remote" and status in (None, _SSH_FAILED)
         if is_lost and not route.read_only and not any(sign in context.output for sign in _NEVER_CONNECTED):
             raise ConnectionError(f"ssh did not report how the command ended. Output so far: {output}")
+        hint = route.hint
+        if route.where == "sandbox" and "git" in command and "not a git repository" in output:
+            hint = hint or self.sandbox.histories.why_hidden
         if status == 0:
-            return f"{output}\n[{route.hint}]".lstrip() if route.hint else output
-        if status == 1 and not output and not route.hint:
+            return f"{output}\n[{hint}]".lstrip() if hint else output
+        if status == 1 and not output and not hint:
             return "(no output, exit code 1)"  # how grep and test say no
         ending = (
             f"Timed out after {seconds:g} seconds"
             if status is None
             else f"Exit code {status if status > 0 else 128 - status}"
         )
-        raise ToolError(f"{output}\n[{ending}.{route.hint and ' ' + route.hint}]".lstrip())
+        raise ToolError(f"{output}\n[{ending}.{hint and ' ' + hint}]".lstrip())
 
     async def _job(self, command: str, host: str | None, route: Route, seconds: float, scratch: Scratch) -> Job:
         environment = {"LANG": "C.UTF-8", "TERM": "dumb", "PAGER": "cat", "PATH": SYSTEM_PATH}

@@ -13,6 +13,7 @@ import socket
 from contextlib import suppress
 from typing import NoReturn, TypedDict
 
+from .broker import answer
 from .kernel import Confinement, adopt_orphans, confine
 
 CANNOT_CONFINE = "reinlog: the sandbox could not be set up"
@@ -56,6 +57,10 @@ class _Supervisor:
         os.set_blocking(waker, False)
         signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
+        self._handed, self._hand = socket.socketpair()  # each confined stage sends its listener through these
+        self._events = select.poll()
+        for source in (control, self._wakeups, self._handed):
+            self._events.register(source, select.POLLIN)
         adopt_orphans()
 
     def run(self) -> None:
@@ -97,7 +102,8 @@ class _Supervisor:
             os.chdir(self._job["folder"])
             if stage["confined"]:
                 assert self._job["confinement"]
-                confine(self._job["confinement"])
+                if listener := confine(self._job["confinement"]):
+                    socket.send_fds(self._hand, [b"l"], [listener])
             os.closerange(3, 256)
             problem, status = stage["argv"][0], 127
             os.execvpe(stage["argv"][0], stage["argv"], self._job["environment"])
@@ -113,11 +119,26 @@ class _Supervisor:
             child, status = os.waitpid(-1, os.WNOHANG)
             if child:
                 statuses[child] = os.waitstatus_to_exitcode(status)
-            elif self._control.fileno() in select.select([self._control.fileno(), self._wakeups], [], [])[0]:
+            elif not self._attend():
                 return None
-            else:
-                os.read(self._wakeups, 512)
         return statuses[children[-1]]
+
+    def _attend(self) -> bool:
+        """Wait for something to happen, and deal with it. False if the agent has hung up."""
+        for source, event in self._events.poll():
+            if source == self._control.fileno():
+                return False
+            if source == self._wakeups:
+                os.read(source, 512)
+            elif source == self._handed.fileno():
+                self._events.register(socket.recv_fds(self._handed, 1, 1)[1][0], select.POLLIN)
+            elif event & select.POLLIN:
+                assert self._job["confinement"]
+                answer(source, self._job["confinement"])
+            else:  # all of its processes have ended
+                self._events.unregister(source)
+                os.close(source)
+        return True
 
     def _kill_everything(self) -> None:
         groups = self._groups
