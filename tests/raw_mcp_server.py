@@ -51,6 +51,7 @@ class Handler(BaseHTTPRequestHandler):
         request = json.loads(self.rfile.read(int(self.headers["content-length"])))
         body, is_stream = reply(request), self.path == "/events"
         status = (request.get("params") or {}).get("arguments", {}).get("status", 200)
+        status = 401 if self.path == "/locked" else status
         self.send_response(status if body else 202)
         self.send_header(
             "content-type", "text/html" if status != 200 else "text/event-stream" if is_stream else "application/json"

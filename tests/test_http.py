@@ -43,6 +43,10 @@ async def site():
                 return web.Response(body=PAGE.encode(), content_type="text/html")
             case "/bomb":
                 return web.Response(body=gzip.compress(b"a" * 200_000_000, 1), headers={"content-encoding": "gzip"})
+            case "/garbled":
+                request.transport.write(b"Not HTTP\r\n\r\n")
+            case "/policy":
+                return web.Response(text="fine", headers={"content-security-policy": "a" * 20_000})
             case "/echo":
                 return web.Response(text=str(dict(request.headers)), headers={"set-cookie": "session=1"})
         return web.Response(text="fine", status=int(request.query.get("status", 200)))
@@ -146,6 +150,11 @@ async def test_a_post_is_sent_once_as_json_and_its_redirect_is_reported(site):
     assert (headers["content-type"], body, "location: /done" in made.output) == ("application/json", '{"tên":1}', True)
 
 
+async def test_a_post_whose_answer_cannot_be_read_has_an_unknown_outcome(site):
+    host = f"127.0.0.1:{site.port}"
+    assert (await fetch({host: {"methods": ["POST"]}}, f"http://{host}/garbled", method="POST")).status == "unknown"
+
+
 async def test_a_refused_connection_is_an_ordinary_error():
     host = f"127.0.0.1:{free_port()}"
     assert (await fetch({host: {"methods": ["POST"]}}, f"http://{host}/", method="POST")).status == "error"
@@ -157,6 +166,7 @@ async def test_a_refused_connection_is_an_ordinary_error():
         ("/page", "ok", "Shop\n\n# Bảo trì\n\nSee [the_status](/status)"),
         ("/?status=502", "error", "HTTP 502 Bad Gateway"),
         ("/bomb", "ok", "Only the first 10 MB"),
+        ("/policy", "ok", "fine"),
         ("/slow", "error", "timed out"),
         ("/loop", "error", "More than 5 redirects"),
     ],

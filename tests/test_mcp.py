@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ from helpers import free_port, is_running, last_message, serving, until, use_too
 
 from reinlog import Agent, ConfigError, load_agent
 from reinlog.testing import ScriptedModel, call
-from reinlog.tools.mcp import legal_name
+from reinlog.tools.declaration import legal_name
 
 SERVER = [sys.executable, str(Path(__file__).with_name("mcp_server.py"))]
 OWN = {"own": {"command": SERVER[0], "args": SERVER[1:]}}
@@ -122,3 +123,80 @@ async def test_streamable_http_with_headers_and_a_restart():
 async def test_a_server_that_cannot_start_is_a_wrong_setting(server, words):
     with pytest.raises(ConfigError, match=words):
         await use_tools([], mcp_servers={"x": json.loads(json.dumps(server).replace("PORT", str(free_port())))})
+
+
+def raw(*settings):
+    return {"command": sys.executable, "args": [str(Path(__file__).with_name("raw_mcp_server.py")), *settings]}
+
+
+@contextmanager
+def raw_over(path):
+    """Over stdio, or over HTTP at a path."""
+    if not path:
+        yield raw()
+        return
+    port = free_port()
+    with serving([sys.executable, *raw(f"port={port}")["args"]], port, stderr=subprocess.DEVNULL):
+        yield {"url": f"http://127.0.0.1:{port}{path}"}
+
+
+async def ask_raw(server, **arguments):
+    return (await use_tools([call("mcp__raw__t0", **arguments)], mcp_servers={"raw": server})).tool_calls[0]
+
+
+@pytest.mark.parametrize("version", ["2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25"])
+async def test_every_page_of_tools_is_listed_in_every_version(version):
+    result = await use_tools([call("mcp__raw__t119")], mcp_servers={"raw": raw("tools=120", f"version={version}")})
+    assert result.tool_calls[0].output == "x"
+
+
+@pytest.mark.parametrize(
+    ("setting", "words"),
+    [
+        ("tools=5001", "over 5,000 tools"),
+        ("endless=1", "1,000 pages"),
+        ("version=1999", "1999"),
+        ("schema=7", "did not list"),
+    ],
+)
+async def test_a_list_of_tools_that_cannot_be_used(setting, words):
+    with pytest.raises(ConfigError, match=words):
+        await use_tools([], mcp_servers={"raw": raw(setting)})
+
+
+@pytest.mark.parametrize("path", ["", "/json", "/events"])
+async def test_a_large_result_arrives_and_one_past_the_limit_has_an_unknown_outcome(path, monkeypatch):
+    monkeypatch.setattr("reinlog.tools.mcp_connection.MAX_MESSAGE_BYTES", 3 << 20)
+    with raw_over(path) as server:
+        assert [(await ask_raw(server, bytes=size << 20)).status for size in (2, 4)] == ["ok", "unknown"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status"),
+    [
+        ({"answer": {"result": {"content": [{"type": "text", "text": "Paid, but not in the promised shape."}]}}}, "ok"),
+        ({"answer": {"result": {"content": [{"type": "image", "data": "a", "mimeType": "image/png"}]}}}, "ok"),
+        ({"answer": {"result": {"content": 7}}}, "unknown"),
+        ({"answer": {"neither": 1}}, "unknown"),
+        ({"answer": {"error": {"code": -32602, "message": "No such order."}}}, "error"),
+        ({"status": 504}, "unknown"),
+        ({"status": 429}, "error"),
+    ],
+)
+async def test_a_call_that_may_have_been_made_is_never_reported_as_failed(arguments, status):
+    with raw_over("/json") as server:
+        assert (await ask_raw(server, **arguments)).status == status
+
+
+async def test_a_refused_token_is_named_by_its_status():
+    with raw_over("/locked") as server, pytest.raises(ConfigError, match="HTTP 401"):
+        await ask_raw(server)
+
+
+async def test_a_key_among_the_arguments_is_redacted():
+    server = {
+        "command": "sh",
+        "args": ["-c", 'echo "bad $1 $2" >&2', "--api-key", "MARKER-key", "--token=MARKER-token"],
+    }
+    with pytest.raises(ConfigError, match=r"bad \[redacted\] --token=\[redacted\]"):
+        await ask_raw(server)

@@ -165,7 +165,7 @@ class Rules:
                 raise ConfigError(f"permissions: {rule.text!r} names no tool.{did_you_mean(rule.tool, names)}")
             parameters = schemas.get(rule.tool, {}).get("properties")
             if rule.parameter and parameters is not None and rule.parameter not in parameters:
-                hint = did_you_mean(rule.parameter, parameters)
+                hint = did_you_mean(rule.parameter, parameters) or f" It has: {', '.join(parameters) or 'none'}."
                 raise ConfigError(f"permissions: in {rule.text!r}, the tool has no such parameter.{hint}")
 
     def decide(self, tool: str, real_name: str, arguments: Json) -> Verdict | None:

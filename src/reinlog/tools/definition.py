@@ -1,10 +1,8 @@
 """A function with the facts that the loop needs in order to run it safely."""
 
 import inspect
-import re
 from collections.abc import Callable
 from functools import update_wrapper
-from hashlib import sha256
 from typing import Any, Generic, NamedTuple, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
 
 from reinlog.errors import ConfigError
@@ -12,21 +10,13 @@ from reinlog.events import Effect, Json
 from reinlog.policy.workspace import Workspace
 from reinlog.threads import call_off_loop
 from reinlog.tools.context import AnyContext
+from reinlog.tools.declaration import LEGAL_NAME, aliases_in, with_aliases, without_combinations
+from reinlog.tools.declaration import legal_name as legal_name
 from reinlog.tools.schemas import Invalid
 from reinlog.tools.signature import read_signature, underlying
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-_LEGAL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
-_ILLEGAL = re.compile(r"[^A-Za-z0-9_-]")
-
-
-def legal_name(name: str) -> str:
-    """It depends on nothing but the name, so it stays the same when other tools come and go."""
-    if len(name) <= 64 and not _ILLEGAL.search(name):
-        return name
-    return f"{_ILLEGAL.sub('_', name)[:55]}_{sha256(name.encode()).hexdigest()[:8]}"
 
 
 class Assessment(NamedTuple):
@@ -70,7 +60,7 @@ class Tool(Generic[P, R]):
         update_wrapper(self, plain, updated=())
         self.function = function
         self.name = name or getattr(plain, "__name__", type(plain).__name__)
-        if not _LEGAL_NAME.fullmatch(self.name):
+        if not LEGAL_NAME.fullmatch(self.name):
             raise ConfigError(f"Tool name {self.name!r} must be 1 to 64 ASCII letters, digits, _ or -. Pass name=.")
         if not isinstance(timeout, (int, float)) or not timeout > 0:
             raise ConfigError(f"Tool {self.name}: timeout must be a number of seconds above 0.")
@@ -81,10 +71,12 @@ class Tool(Generic[P, R]):
         if next(iter(inspect.signature(function).parameters), None) == "self":
             raise ConfigError(f"Tool {self.name}: for a method, wrap the bound one: tool(shop.{self.name}, ...).")
         docstring, self._shape, self._context_name = read_signature(function, self.name, schema)
+        shown = without_combinations(self._shape.schema)
+        self._aliases = {} if self.is_external else aliases_in(shown)  # a client expects its own names
         self.spec: Json = {
             "name": self.name,
             "description": description or docstring,
-            "input_schema": self._shape.schema,
+            "input_schema": with_aliases(shown, self._aliases),
         }
         self._assessment = Assessment("none" if read_only else "idempotent" if idempotent else "once")
         self.secrets: list[str] = []
@@ -100,13 +92,20 @@ class Tool(Generic[P, R]):
 
     def validate(self, arguments: Json) -> Json:
         """The function's keyword arguments. Raises Invalid."""
+        if self._aliases:
+            if named := next((name for name in self._aliases if name in arguments), None):  # rules would not see it
+                raise Invalid([((named,), f"write {self._aliases[named]} instead")])
+            real = {alias: name for name, alias in self._aliases.items()}
+            arguments = {real.get(key, key): value for key, value in arguments.items()}
         validated: Json = self._shape.validate(arguments)
         return validated
 
     def by_parameter(self, arguments: Json) -> Json:
         """Validated arguments under the names that the model uses, also where the function takes them as one object."""
         only: Any = next(iter(arguments.values())) if len(arguments) == 1 else None
-        return arguments | only.model_dump(by_alias=True, warnings=False) if hasattr(only, "model_dump") else arguments
+        if hasattr(only, "model_dump"):
+            arguments = arguments | only.model_dump(by_alias=True, warnings=False)
+        return arguments | {alias: arguments[name] for name, alias in self._aliases.items() if name in arguments}
 
     def assess(self, arguments: Json) -> Assessment:
         """What a call with these validated arguments would be. Built-in tools tell their calls apart."""

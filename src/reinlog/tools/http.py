@@ -16,18 +16,20 @@ from reinlog.html import to_markdown
 from reinlog.policy.network import CheckingResolver, Host, HostSettings, Method, find_host
 from reinlog.policy.workspace import Workspace
 from reinlog.settings import Settings
-from reinlog.text import CREDENTIAL_NAME
+from reinlog.text import CREDENTIAL_NAME, one_line
 from reinlog.tools.attachments import Attachment
 from reinlog.tools.definition import Assessment, Tool
 
 MAX_BODY_BYTES = 10 << 20
 _SECONDS = 30
 _MOST_REDIRECTS = 5
+_LONGEST_HEADER = 1 << 16  # large sites send policies of more than the 8 KB that aiohttp takes
 _EFFECTS: dict[str, Effect] = {"POST": "once", "PATCH": "once", "PUT": "idempotent", "DELETE": "idempotent"}
 # These would send the request somewhere else, or as another method, than was checked.
 _NOT_THE_MODELS = re.compile(
     r"host|content-length|transfer-encoding|connection|upgrade|proxy-.*|.*(method|forward|original|rewrite).*", re.I
 )
+_HARMLESS_HEADER = re.compile(r"accept(-\w+)?|content-type|user-agent|host|.*-version", re.I)
 _SHOWN_HEADERS = ("content-type", "server", "retry-after", "link", "location", "etag")
 
 
@@ -47,7 +49,7 @@ class Http(Tool[..., object]):
         )
         super().__init__(self.request, name="Http", description=description, timeout=_SECONDS, retries=1)
         headers = [pair for host in self._hosts for pair in host.settings.headers.items()]
-        self.secrets = [value.rpartition(" ")[2] for name, value in headers if name.lower() not in _HARMLESS_HEADERS]
+        self.secrets = [value.rpartition(" ")[2] for name, value in headers if not _HARMLESS_HEADER.fullmatch(name)]
 
     def assess(self, arguments: Json) -> Assessment:
         effect = _EFFECTS.get(arguments["method"], "none")
@@ -100,7 +102,9 @@ class Http(Tool[..., object]):
         connector = aiohttp.TCPConnector(resolver=CheckingResolver(allow_private=host.may_be_private), force_close=True)
         try:
             async with (
-                aiohttp.ClientSession(connector=connector) as client,
+                aiohttp.ClientSession(
+                    connector=connector, max_field_size=_LONGEST_HEADER, max_line_size=_LONGEST_HEADER
+                ) as client,
                 client.request(method, url, headers=headers, data=data, allow_redirects=False) as response,
             ):
                 content = bytearray()
@@ -109,9 +113,8 @@ class Http(Tool[..., object]):
                 return response, bytes(content)
         except aiohttp.ClientSSLError as error:
             raise ToolError(str(error)) from None
-
-
-_HARMLESS_HEADERS = ("accept", "accept-language", "content-type", "user-agent", "host")
+        except aiohttp.ClientResponseError as error:  # the request has arrived, so it may have had its effect
+            raise ConnectionError(f"the answer is not valid HTTP: {one_line(error.message, 200)}") from None
 
 
 def _parse(text: str) -> URL:

@@ -1,120 +1,34 @@
-"""Tools from MCP servers, over stdio or streamable HTTP."""
+"""Tools from MCP servers."""
 
 import asyncio
 import base64
-import logging
-import socket
-import tempfile
+import re
 import weakref
-from contextlib import AsyncExitStack
-from typing import Annotated, Any, Literal, TextIO
+from contextlib import suppress
+from typing import Any
 from urllib.parse import urlsplit
 
-import httpx2
 import mcp
 import mcp_types
-from mcp.client.stdio import stdio_client
-from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
-from msgspec import Meta, Struct
+from pydantic import ValidationError
 
 from reinlog.checks import convert_setting
 from reinlog.errors import ConfigError, ToolError
 from reinlog.events import Json, encode
-from reinlog.policy.jail import helper_command
-from reinlog.policy.network import CheckingResolver
 from reinlog.text import CREDENTIAL_NAME, Redactor, url_secrets
 from reinlog.tools.attachments import Attachment
-from reinlog.tools.definition import AnyTool, Tool, legal_name
+from reinlog.tools.declaration import legal_name
+from reinlog.tools.definition import AnyTool, Tool
+from reinlog.tools.mcp_connection import CONNECT_SECONDS, Connection, ServerSettings, describe
 
-_CONNECT_SECONDS = 60  # npx and uvx may download the server first
 _PING_SECONDS = 2
-logging.getLogger("mcp").addHandler(logging.NullHandler())  # failures are reported with the call
+_MOST_TOOLS, _MOST_PAGES = 5_000, 1_000
+_UNREADABLE = ("Failed to parse JSON", "SSE stream", "Unexpected content type", "server answered a request with 202")
+_SECRET_OPTION = re.compile(r"(?:^|\0)--[\w-]*(?:key|token|secret|password)[=\0]([^\0]+)", re.I)
 
 
-class ServerSettings(Struct, forbid_unknown_fields=True):
-    type: Literal["stdio", "http", "streamable-http"] | None = None
-    command: str = ""
-    args: list[str] = []
-    env: dict[str, str] = {}
-    cwd: str | None = None
-    url: str = ""
-    headers: dict[str, str] = {}
-    timeout: Annotated[float, Meta(gt=0)] = 120
-    disabled: bool = False
-    public_only: bool = False  # refuse a url that leads to a private address
-
-
-class _Connection:
-    """The client lives in a task of its own, since it must be closed by the task that opened it."""
-
-    def __init__(self, settings: ServerSettings) -> None:
-        self.client: asyncio.Future[mcp.Client] = asyncio.get_running_loop().create_future()
-        self.task = asyncio.create_task(self._hold(settings))
-
-    async def _hold(self, settings: ServerSettings) -> None:
-        with tempfile.TemporaryFile("w+", errors="replace") as log:
-            try:
-                async with AsyncExitStack() as stack:
-                    async with asyncio.timeout(_CONNECT_SECONDS):
-                        client = await stack.enter_async_context(mcp.Client(await _transport(settings, log, stack)))
-                    self.client.set_result(client)
-                    await asyncio.Event().wait()
-            except Exception as error:
-                if not self.client.done():
-                    log.seek(0)
-                    self.client.set_exception(ToolError(f"{_describe(error)} {log.read()[-500:]}".strip()))
-            finally:
-                self.client.cancel()
-
-    async def close(self) -> None:
-        self.task.cancel()
-        await asyncio.wait([self.task])
-
-
-async def _public_address(url: httpx2.URL) -> str:
-    found = await CheckingResolver(allow_private=False).resolve(url.raw_host.decode(), url.port or 0, socket.AF_UNSPEC)
-    return min(found, key=lambda result: result["family"])["host"]  # IPv4 if there is one
-
-
-class _PublicTransport(httpx2.AsyncHTTPTransport):
-    """Connects to the very address that it has checked, at each request and redirect."""
-
-    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
-        try:
-            url = request.url.copy_with(host=await _public_address(request.url))
-        except (ToolError, OSError) as error:
-            raise httpx2.ConnectError(str(error)) from None
-        extensions = {**request.extensions, "sni_hostname": request.url.raw_host.decode()}
-        pinned = httpx2.Request(
-            request.method, url, headers=request.headers, stream=request.stream, extensions=extensions
-        )
-        return await super().handle_async_request(pinned)
-
-
-async def _transport(settings: ServerSettings, log: TextIO, stack: AsyncExitStack) -> Any:
-    if settings.url:
-        timeout = httpx2.Timeout(30, read=settings.timeout + 30)
-        if settings.public_only:  # now too, because the client hides why a request failed
-            await _public_address(httpx2.URL(settings.url))
-        guard: Json = {"transport": _PublicTransport(), "trust_env": False} if settings.public_only else {}
-        client = await stack.enter_async_context(httpx2.AsyncClient(headers=settings.headers, timeout=timeout, **guard))
-        return streamable_http_client(settings.url, http_client=client, keep_open_on_network_error=True)
-    # The package passes on only harmless variables. The tether ends the server even if we are killed.
-    python, *tether = helper_command("tether")
-    arguments = [*tether, settings.command, *settings.args]
-    return stdio_client(
-        mcp.StdioServerParameters(command=python, args=arguments, env=settings.env, cwd=settings.cwd), log
-    )
-
-
-def _describe(error: BaseException) -> str:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    return f"{str(error).rstrip('.') or type(error).__name__}."
-
-
-def _drop(connections: dict[asyncio.AbstractEventLoop, _Connection]) -> None:
+def _drop(connections: dict[asyncio.AbstractEventLoop, Connection]) -> None:
     for loop, connection in connections.items():
         if not loop.is_closed():
             loop.call_soon_threadsafe(connection.task.cancel)
@@ -133,41 +47,48 @@ class McpServer:
         self.secrets += [
             s for text in (settings.url, *settings.args, *settings.env.values()) for s in url_secrets(text)
         ]
-        self._connections: dict[asyncio.AbstractEventLoop, _Connection] = {}
+        self.secrets += _SECRET_OPTION.findall("\0".join(settings.args))
+        self._connections: dict[asyncio.AbstractEventLoop, Connection] = {}
         weakref.finalize(self, _drop, self._connections)
 
-    async def _connect(self) -> tuple[_Connection, mcp.Client]:
+    async def _connect(self) -> tuple[Connection, mcp.Client]:
         loop = asyncio.get_running_loop()
         for key in [key for key, one in list(self._connections.items()) if one.task.done()]:
             self._connections.pop(key, None)
         if loop not in self._connections or self._connections[loop].task.cancelling():
-            self._connections[loop] = _Connection(self._settings)
+            self._connections[loop] = Connection(self._settings, Redactor(self.secrets))
         connection = self._connections[loop]
         try:
             return connection, await asyncio.shield(connection.client)
         except ToolError as error:
-            raise ToolError(Redactor(self.secrets)(f"Cannot connect to the MCP server {self._name}: {error}")) from None
+            raise ToolError(f"Cannot connect to the MCP server {self._name}: {error}") from None
 
     async def tools(self) -> dict[str, AnyTool]:
         """By their full names, which may be illegal for a model."""
         if self._settings.disabled:
             return {}
-        listed: list[mcp_types.Tool] = []
         try:
-            async with asyncio.timeout(2 * _CONNECT_SECONDS):
-                _, client = await self._connect()
-                cursor = None
-                while True:
-                    page = await client.list_tools(cursor=cursor)
-                    listed += page.tools
-                    if not (cursor := page.next_cursor):
-                        break
+            async with asyncio.timeout(2 * CONNECT_SECONDS):
+                listed = await self._list()
         except ToolError as error:
             raise ConfigError(str(error)) from None
-        except (mcp.MCPError, TimeoutError) as error:
-            raise ConfigError(f"The MCP server {self._name} did not list its tools: {_describe(error)}") from None
+        except (mcp.MCPError, ValidationError, TimeoutError) as error:
+            problem = Redactor(self.secrets)(describe(error))[:500]
+            raise ConfigError(f"The MCP server {self._name} did not list its tools: {problem}") from None
         names = {f"mcp__{self._name}__{tool.name}": tool for tool in sorted(listed, key=lambda tool: tool.name)}
         return {name: self._wrap(name, tool) for name, tool in names.items()}
+
+    async def _list(self) -> list[mcp_types.Tool]:
+        _, client = await self._connect()
+        listed: list[mcp_types.Tool] = []
+        cursor = None
+        for _page in range(_MOST_PAGES):
+            page = await client.list_tools(cursor=cursor)
+            if len(listed := listed + page.tools) > _MOST_TOOLS:
+                break
+            if not (cursor := page.next_cursor):
+                return listed
+        raise ToolError(f"The MCP server {self._name} lists over {_MOST_TOOLS:,} tools or {_MOST_PAGES:,} pages.")
 
     def _wrap(self, name: str, tool: mcp_types.Tool) -> AnyTool:
         async def call(**arguments: Any) -> list[str | Attachment] | str:
@@ -192,11 +113,13 @@ class McpServer:
             connection, client = await self._connect()
         try:
             result = await client.call_tool(name, arguments)
-        except ConnectionClosedError:
-            await connection.close()
-            raise ConnectionError(f"the MCP server {self._name} went away") from None
-        except mcp.MCPError as error:
-            raise ToolError(str(error)) from None
+        except (mcp.MCPError, ValidationError) as error:
+            if isinstance(error, mcp.MCPError) and not _is_lost(error):
+                raise ToolError(str(error)) from None
+            # Other calls may still be using the connection. If it is dead, the next one finds that out.
+            cause = error.__cause__ if isinstance(error, ConnectionClosedError) and error.__cause__ else error
+            problem = Redactor(self.secrets)(describe(cause))[:200].rstrip(".")
+            raise ConnectionError(f"the MCP server {self._name} gave no usable answer ({problem})") from None
         parts = [_part(block) for block in result.content]
         if not parts and result.structured_content is not None:
             parts = [encode(result.structured_content).decode()]
@@ -208,6 +131,11 @@ class McpServer:
     async def close(self) -> None:
         if connection := self._connections.pop(asyncio.get_running_loop(), None):
             await connection.close()
+
+
+def _is_lost(error: mcp.MCPError) -> bool:
+    """Whether this is the package's report of a missing or unreadable answer, and not the server's own refusal."""
+    return isinstance(error, ConnectionClosedError) or error.message.startswith(_UNREADABLE)
 
 
 async def _is_alive(client: mcp.Client) -> bool:
@@ -225,7 +153,7 @@ def _part(block: Any) -> str | Attachment:
     if isinstance(text := getattr(inner, "text", None), str):
         return text
     if block.type in ("image", "resource"):
-        return Attachment(
-            base64.b64decode(getattr(inner, "data", None) or inner.blob), str(getattr(inner, "uri", "image"))
-        )
+        with suppress(ValueError):
+            data = base64.b64decode(inner.data if block.type == "image" else inner.blob)
+            return Attachment(data, str(getattr(inner, "uri", "image")))
     return f"[{block.type}: {getattr(block, 'uri', None) or getattr(block, 'mime_type', '')}]"

@@ -1,7 +1,10 @@
 """JSON Schemas with their validators, from Pydantic models or as given. Heavy imports wait for first use."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
+from urllib.parse import unquote
 
 from reinlog.errors import ConfigError
 from reinlog.events import Json, encode
@@ -10,6 +13,8 @@ if TYPE_CHECKING:
     from pydantic import BaseModel
 
 _MOST_PROBLEMS = 10
+_MOST_SCHEMA_BYTES, _MOST_BRANCHES = 2 << 20, 50_000
+COMBINATIONS = ("allOf", "anyOf", "oneOf")
 _NAMED_SCHEMAS = ("properties", "$defs", "patternProperties")
 _LITERAL_VALUES = ("default", "const", "enum", "examples")
 
@@ -18,8 +23,9 @@ class Invalid(Exception):
     """A value does not fit its schema. The message is written for the model."""
 
     def __init__(self, problems: Iterable[tuple[Sequence[object], str]]) -> None:
-        lines = [f"{'.'.join(map(str, path))}: {message}" if path else message for path, message in problems]
-        super().__init__("; ".join(line[:300] for line in lines[:_MOST_PROBLEMS]))
+        first = islice(problems, _MOST_PROBLEMS)
+        lines = (f"{'.'.join(map(str, path))}: {message}" if path else message for path, message in first)
+        super().__init__("; ".join(line[:300] for line in lines))
 
 
 class Shape(NamedTuple):
@@ -56,8 +62,11 @@ def shape_of_schema(schema: Json, owner: str) -> Shape:
         raise ValueError(f"it refers to {uri}, and schemas are never fetched")
 
     try:
+        _check_size(schema)
         validator = jsonschema_rs.validator_for(schema, retriever=refuse, validate_formats=True)
-    except (ValueError, jsonschema_rs.ReferencingError) as error:
+    except RecursionError:
+        raise ConfigError(f"{owner}: this is not a usable JSON Schema: it nests too deeply.") from None
+    except (ValueError, TypeError, jsonschema_rs.ReferencingError) as error:
         raise ConfigError(f"{owner}: this is not a usable JSON Schema: {str(error).splitlines()[0]}") from None
 
     def validate(value: Any) -> Any:
@@ -66,6 +75,42 @@ def shape_of_schema(schema: Json, owner: str) -> Shape:
         return value
 
     return Shape(schema, validate)
+
+
+def _check_size(schema: Json) -> None:
+    """The validator cannot be interrupted, and ends the process when it runs out of memory."""
+    if len(encode(schema)) > _MOST_SCHEMA_BYTES:
+        raise ValueError(f"it has over {_MOST_SCHEMA_BYTES >> 20} MB.")
+    counts: dict[int, int] = {}
+
+    def branches(part: Json) -> int:
+        """How many schemas one value is checked against. References can double that at each step."""
+        if id(part) not in counts:
+            counts[id(part)] = 1  # in a cycle
+            counts[id(part)] = 1 + sum(map(branches, applied_with(part, schema)))
+        return counts[id(part)]
+
+    waiting: list[Any] = [schema]
+    while waiting:
+        if isinstance(part := waiting.pop(), dict):
+            if branches(part) > _MOST_BRANCHES:
+                raise ValueError(f"it checks one value against over {_MOST_BRANCHES:,} schemas.")
+            waiting += part.values()
+        elif isinstance(part, list):
+            waiting += part
+
+
+def applied_with(part: Json, whole: Json) -> list[Json]:
+    """The schemas that apply to the same value as `part` does."""
+    found = [part.get(key) for key in ("not", "if", "then", "else")]
+    found += [inner for key in COMBINATIONS if isinstance(part.get(key), list) for inner in part[key]]
+    if isinstance(reference := part.get("$ref"), str) and reference.startswith("#/"):
+        target: Any = whole
+        with suppress(LookupError, TypeError, ValueError):
+            for step in unquote(reference).split("/")[1:]:
+                target = target[int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")]
+            found.append(target)
+    return [inner for inner in found if isinstance(inner, dict)]
 
 
 def _without_titles(schema: Any) -> Any:

@@ -10,6 +10,7 @@ from reinlog.events import Json
 from reinlog.policy.workspace import Workspace
 from reinlog.settings import Settings
 from reinlog.text import did_you_mean
+from reinlog.threads import task_group
 from reinlog.tools.definition import AnyTool, Tool
 
 if TYPE_CHECKING:
@@ -92,7 +93,9 @@ class Toolbox:
             return False
         for tool in self._own:
             await tool.start()
-        found = [await server.tools() for server in self.servers]
+        async with task_group() as group:
+            listings = [group.create_task(server.tools()) for server in self.servers]
+        found = [listing.result() for listing in listings]
         if not self._is_started:  # another run may have been quicker
             for tools in found:
                 self._add(list(tools.values()))
