@@ -9,7 +9,6 @@ from helpers import use_tool
 
 from reinlog import ToolError
 from reinlog.policy.workspace import Workspace
-from reinlog.tools.patterns import LinePattern
 
 SETTINGS = {"workspace": "site", "store": "site/data/runs.db"}
 
@@ -165,59 +164,6 @@ async def test_grep_agrees_with_the_systems_across_read_boundaries(seed, tmp_pat
     expected = subprocess.run(command, capture_output=True, text=True).stdout.removesuffix("\n")
     made = await use_tool("Grep", pattern=pattern, context=around, path="f")
     assert made.output == (expected or f"No line matches {pattern}.")
-
-
-def test_skimming_finds_exactly_the_lines_that_re2_finds(monkeypatch):
-    monkeypatch.setattr("reinlog.tools.patterns._BYTES_PER_CANDIDATE", 1)
-    rng, skimmed = random.Random(0), 0
-    letters = [*"abABĐđỗỖ1_ .-\t", "ab", "đỗ", "o\u0302\u0303"]
-    parts = [
-        *"abĐỗ1 .^$|*+?-",
-        r"\d",
-        r"\w",
-        r"\W",
-        r"\s",
-        r"\b",
-        r"\.",
-        "[^a]",
-        "[a-đ]",
-        "[^ỗ]",
-        "(a|Đ)",
-        "{2}",
-        "{1,}",
-        "ab",
-        "đỗ",
-        "ab",
-        "aB1",
-        "(?i)",
-        "(ab)?",
-        "{0}",
-        "(a|b",
-        ")",
-        r"\x61",
-        "ỗỖĐ",
-    ]
-    lines = ["".join(rng.choices(letters, k=rng.randrange(9))).encode() for _ in range(400)] + [
-        b"a\xffb",
-        b"\xe1ab",
-        b"\x80a 1",
-        b"ab\xc3",
-        b"\xf0\x9f\xc4\x90b",
-    ]
-    run = b"\n".join([*lines, b""])
-    for _ in range(3000):
-        source, ignore_case = "".join(rng.choices(parts, k=rng.randint(1, 5))), rng.random() < 0.5
-        try:
-            pattern = LinePattern(source, ignore_case=ignore_case)
-        except ToolError:
-            continue
-        found = []
-        for threshold in (0, len(run) + 1):
-            monkeypatch.setattr("reinlog.tools.patterns._WORTH_SKIMMING_BYTES", threshold)
-            skimmed += pattern._skim(run) is not None
-            found.append([end for _, end in pattern.lines(run)])
-        assert found[0] == found[1], (source, ignore_case)
-    assert skimmed > 400
 
 
 async def test_large_files_are_searched_side_by_side_and_reported_in_order(tmp_path):

@@ -200,7 +200,6 @@ def test_a_path_rule_covers_what_its_glob_matches():
 
 def test_the_quick_ways_to_search_find_the_lines_that_re2_finds(monkeypatch):
     monkeypatch.setattr("reinlog.tools.patterns._BYTES_PER_CANDIDATE", 1)
-    monkeypatch.setattr("reinlog.tools.patterns._WORTH_SKIMMING_BYTES", 0)
     letters = [*"abABĐđỗỖ1_ .-\t]}", "ab", "đỗ", "o\u0302\u0303", "aba"]
     pieces = [
         *"abĐỗ1 .^$|*+?-]}{",

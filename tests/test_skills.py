@@ -30,7 +30,9 @@ def save(text=SKILL, folder="skills/returns"):
 
 
 @pytest.mark.parametrize(
-    "saved", [SKILL, "\ufeff\n" + SKILL.replace("\n", "\r\n"), unicodedata.normalize("NFD", SKILL)]
+    "saved",
+    [SKILL, "\ufeff\n" + SKILL.replace("\n", "\r\n"), unicodedata.normalize("NFD", SKILL)]
+    + [SKILL.replace("\n", "\r"), SKILL.replace(": ", ":\xa0").replace("\n  ", "\n\xa0 ").replace("---", "---\xa0", 2)],
 )
 async def test_names_and_descriptions_come_first_and_the_rest_on_demand(saved, provider):
     save(saved)
@@ -73,8 +75,11 @@ async def test_its_scripts_run_in_the_sandbox_and_tools_cannot_change_it(tmp_pat
         ("---\nname: a\n---\n", "needs a name and a description"),
         ("---\ndescription: Use when: asked\n---\n", "quote any text that has a colon"),
         (f"---\ndescription: {'x' * 2000}\n---\n", "over 1,024"),
+        (f"---\nnotes: {'x' * 20_000}\n---\n", "over 20,000"),
+        (f"---\nnotes: {'[' * 900}\n---\n", "nested too deeply"),
         (SKILL.encode("utf-16"), "not UTF-8"),
     ],
+    ids=lambda value: str(value)[:30],
 )
 def test_a_bad_skill_is_named(text, words, make_agent):
     save(text)

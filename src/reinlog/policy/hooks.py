@@ -6,19 +6,22 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
-from msgspec import UNSET, Struct
+from msgspec import UNSET, Meta, Struct
 
 from reinlog.errors import ConfigError
 from reinlog.events import Json
+from reinlog.models.frames import MAX_ARGUMENT_DEPTH, parse_arguments
 from reinlog.text import did_you_mean
 from reinlog.threads import call_off_loop
 
 _INHERITED = ("PreToolUse", "PostToolUse", "PostToolUseFailure", "PreCompact", "SubagentStart", "SubagentStop")
 EVENTS = (*_INHERITED, "UserPromptSubmit", "Stop")
 _DEFAULT_SECONDS = 60
+_LONGEST_TEXT = 1_000_000
+_Text = Annotated[str, Meta(max_length=_LONGEST_TEXT)]
 _LIKE_A_DECISION = re.compile("decision|deny|block|allow|specific|updated", re.I)
 _NAMES = re.compile(r"[\w|, -]+")
 
@@ -34,19 +37,19 @@ class HookMatcher:
 
 class _Specific(Struct, rename="camel"):
     permission_decision: Literal["allow", "deny", "ask", "defer"] | None = None
-    permission_decision_reason: str | None = None
+    permission_decision_reason: _Text | None = None
     updated_input: Json | None = None
-    additional_context: str | None = None
+    additional_context: _Text | None = None
     updated_tool_output: Any = UNSET
     updated_mcp_tool_output: Any = msgspec.field(default=UNSET, name="updatedMCPToolOutput")
 
 
 class _Output(Struct, rename="camel"):
     go_on: bool = msgspec.field(default=True, name="continue")
-    stop_reason: str | None = None
+    stop_reason: _Text | None = None
     decision: Literal["block", "approve"] | None = None
-    reason: str | None = None
-    system_message: str | None = None
+    reason: _Text | None = None
+    system_message: _Text | None = None
     hook_specific_output: _Specific | None = None
 
 
@@ -165,6 +168,8 @@ def _read(name: str, returned: Any) -> Answer:
     replaced = (
         specific.updated_mcp_tool_output if specific.updated_tool_output is UNSET else specific.updated_tool_output
     )
+    if parse_arguments(specific.updated_input) is None or parse_arguments({"output": replaced}) is None:
+        raise ValueError(f"its output nests over {MAX_ARGUMENT_DEPTH} deep")
     return Answer(
         name,
         decision,

@@ -1,16 +1,19 @@
 """The folder that file tools are confined to."""
 
+import io
 import os
 import re
 import stat
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import islice
+from operator import attrgetter
 from pathlib import Path
 from typing import BinaryIO
 
 from reinlog.errors import ConfigError, ToolError
 from reinlog.journal import DEFAULT_FOLDER
+from reinlog.policy.globs import LONGEST_PATH, PathTest
 from reinlog.text import did_you_mean
 
 # Left out of a search unless it starts inside them.
@@ -40,19 +43,20 @@ class Workspace:
         self._store_prefixes = tuple(f"{store}{end}".lower() for store in self._stores for end in "-/")
         self._dotenv = os.path.abspath(".env")
         # Paths that permission rules keep from being read in bulk.
-        self.unlisted: list[Callable[[str], bool]] = parent.unlisted.copy() if parent else []
+        self.unlisted: list[PathTest] = parent.unlisted.copy() if parent else []
         # What decides the agent's own powers, or runs later outside any sandbox, is not the model's to change.
         self.protected: list[str] = parent.protected if parent else []
         self.protected.append(str(self.root / ".git"))
 
+    def is_store(self, path: str) -> bool:
+        return f"{path}-".lower().startswith(self._store_prefixes)
+
     def is_private(self, path: str) -> bool:
         """Whether an absolute path is, or lies under, a store or a file of secrets."""
-        if f"{path}-".lower().startswith(self._store_prefixes):
-            return True
-        return has_private_name(path.removeprefix(self._inside)) and path != str(self.root)
+        return self.is_store(path) or (has_private_name(path.removeprefix(self._inside)) and path != str(self.root))
 
     def is_unlisted(self, path: str) -> bool:
-        return self.is_private(path) or any(covers(path) for covers in self.unlisted)
+        return self.is_private(path) or (bool(self.unlisted) and any(covers(path) for covers in self.unlisted))
 
     def known_private(self) -> list[str]:
         """Private paths wherever they are, also in folders that are not searched for them."""
@@ -64,8 +68,8 @@ class Workspace:
 
     def resolve(self, path: str, *, must_exist: bool = True) -> Path:
         """The real path, with symlinks followed, if a tool may use it."""
-        if "\0" in path:
-            raise ToolError("A path cannot contain a null character.")
+        if "\0" in path or len(path) > LONGEST_PATH:
+            raise ToolError(f"A path can have {LONGEST_PATH:,} characters, and no null character.")
         named = os.path.join(self.root, path)
         real = os.path.realpath(named)
         if not self.holds(real):
@@ -102,34 +106,30 @@ class Workspace:
         if not top.is_dir():
             yield str(top)
             return
-        try:
-            with os.scandir(top) as scan:
-                entries = sorted(scan, key=lambda entry: entry.name)
-        except OSError:
-            return
-        for entry in entries:
-            if self.is_unlisted(entry.path):
-                continue
+        for entry in _walk(str(top), lambda folder: folder.name not in _CLUTTER and not self.is_unlisted(folder.path)):
             if entry.is_symlink():
                 real = os.path.realpath(entry.path)
-                if self.holds(real) and not self.is_unlisted(real) and os.path.isfile(real):
-                    yield entry.path
-            elif entry.is_file():
+                if not self.holds(real) or self.is_unlisted(real) or not os.path.isfile(real):
+                    continue
+            elif not entry.is_file():
+                continue
+            if not self.is_unlisted(entry.path):
                 yield entry.path
-            elif entry.is_dir() and entry.name not in _CLUTTER:
-                yield from self.files(Path(entry.path))
 
     def fingerprint(self, scratch: str) -> int:
         """Differs once something has changed here, or in a run's scratch folder."""
+
+        def counts(folder: os.DirEntry[str]) -> bool:
+            return not (_CACHE.fullmatch(folder.name) or has_private_name(folder.name))
+
         mark = 0
         for top in (str(self.root), scratch):
-            for folder, folders, files in os.walk(top):
-                folders[:] = [name for name in folders if not (_CACHE.fullmatch(name) or has_private_name(name))]
-                mark ^= hash((folder, *sorted(folders)))
-                for path in (os.path.join(folder, name) for name in files):
-                    with suppress(OSError):
-                        if top == scratch or not self.is_private(path):  # a store changes all the time
-                            mark ^= hash((path, (status := os.lstat(path)).st_ctime_ns, status.st_size))
+            for entry in _walk(top, counts):
+                with suppress(OSError):
+                    if entry.is_dir(follow_symlinks=False):
+                        mark ^= hash(entry.path)
+                    elif top == scratch or not self.is_private(entry.path):  # a store changes all the time
+                        mark ^= hash((entry.path, (status := os.lstat(entry)).st_ctime_ns, status.st_size))
         return mark
 
     @contextmanager
@@ -155,11 +155,52 @@ class Workspace:
             raise ToolError(f"{path} is a folder. Its files include: {', '.join(inside) or '(none)'}")
         try:
             with self.folder_of(real) as folder:
-                # Without O_NONBLOCK, opening a named pipe waits for a writer.
-                descriptor = os.open(real.name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+                return _open_regular(real.name, folder, path)
         except OSError as error:
             raise ToolError(f"Cannot read {path}: {error.strerror}.") from None
-        if not stat.S_ISREG(os.fstat(descriptor).st_mode):
-            os.close(descriptor)
-            raise ToolError(f"{path} is not a regular file.")
-        return os.fdopen(descriptor, "rb")
+
+    def open_each(self, names: Iterable[str]) -> Iterator[tuple[str, BinaryIO | ToolError]]:
+        """For names that `files` has just checked. Neighbours share the slow way to their folder."""
+        reached, folder = None, -1
+        with ExitStack() as held:
+            for name in names:
+                parent, _, own = name.rpartition("/")
+                file: BinaryIO | ToolError
+                try:
+                    try:
+                        if parent != reached:
+                            held.close()
+                            reached = None
+                            folder, reached = held.enter_context(self.folder_of(self.root / name)), parent
+                        file = _open_regular(own, folder, name)
+                    except OSError:  # a link, or else this will say what is wrong
+                        file = self.open(name)
+                except ToolError as error:
+                    file = error
+                yield name, file
+
+
+def _open_regular(name: str, folder: int, shown: str) -> BinaryIO:
+    # Without O_NONBLOCK, opening a named pipe waits for a writer.
+    descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+        os.close(descriptor)
+        raise ToolError(f"{shown} is not a regular file.")
+    return io.BufferedReader(io.FileIO(descriptor))
+
+
+def _walk(top: str, enters: Callable[[os.DirEntry[str]], bool]) -> Iterator[os.DirEntry[str]]:
+    """In order of name, however deep. A folder that is not entered is left out."""
+    waiting = _backwards(top)
+    while waiting:
+        if (entry := waiting.pop()).is_dir(follow_symlinks=False):
+            if not enters(entry):
+                continue
+            waiting += _backwards(entry.path)
+        yield entry
+
+
+def _backwards(folder: str) -> list[os.DirEntry[str]]:
+    with suppress(OSError), os.scandir(folder) as entries:
+        return sorted(entries, key=attrgetter("name"), reverse=True)
+    return []

@@ -2,10 +2,13 @@
 
 import asyncio
 import os
+import shutil
+import subprocess
+import weakref
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from hashlib import sha256
-from tempfile import TemporaryDirectory
+from tempfile import mkdtemp
 from typing import Any, Generic, TypeVar
 
 from reinlog.journal import DEFAULT_FOLDER
@@ -20,17 +23,27 @@ class Scratch:
     """A run's private folder, made on first use and removed when the run ends."""
 
     def __init__(self) -> None:
-        self._folder: TemporaryDirectory[str] | None = None
+        self._path = ""
 
     @property
     def path(self) -> str:
-        # Under a private name, so that an agent whose workspace holds it cannot see another run's.
-        self._folder = self._folder or TemporaryDirectory(prefix=f"{DEFAULT_FOLDER}-", ignore_cleanup_errors=True)
-        return os.path.realpath(self._folder.name)
+        if not self._path:
+            # Under a private name, so that an agent whose workspace holds it cannot see another run's.
+            self._path = os.path.realpath(mkdtemp(prefix=f"{DEFAULT_FOLDER}-"))
+            self._remove = weakref.finalize(self, _remove_tree, self._path)
+        return self._path
 
     async def remove(self) -> None:
-        if self._folder:
-            await asyncio.to_thread(self._folder.cleanup)
+        if self._path:
+            await asyncio.to_thread(self._remove)
+
+
+def _remove_tree(path: str) -> None:
+    try:
+        shutil.rmtree(path)
+    except (OSError, RecursionError):  # a command can lock folders, and nest them deeper than Python can follow
+        for command in (["chmod", "-R", "u+rwX"], ["rm", "-rf"]):
+            subprocess.run([*command, path], stderr=subprocess.DEVNULL, env={"PATH": os.defpath})
 
 
 @dataclass(slots=True)

@@ -28,9 +28,15 @@ def glob(context: AnyContext, pattern: str, path: str = ".") -> str:
 def matching_files(context: AnyContext, path: str, pattern: str | None) -> Iterator[str]:
     workspace = context.workspace
     top = workspace.resolve(path)
-    matches = compile_glob(pattern.removeprefix(f"{workspace.root}/")) if pattern else None
-    below = len(os.path.join(top, ""))
-    for file in takewhile(lambda _: not context.abandoned, workspace.files(top)):
-        name = workspace.relative(file)
-        if matches is None or matches(file[below:] or name) or ("/" in (pattern or "") and matches(name)):
-            yield name
+    files = takewhile(lambda _: not context.abandoned, workspace.files(top))
+    if not pattern:
+        return map(workspace.relative, files)
+    matches, below = compile_glob(pattern.removeprefix(f"{workspace.root}/")), len(os.path.join(top, ""))
+    may_start_above = "/" in pattern and top != workspace.root
+
+    def is_wanted(file: str) -> bool:
+        return matches(file[below:] or workspace.relative(file)) or (
+            may_start_above and matches(workspace.relative(file))
+        )
+
+    return map(workspace.relative, filter(is_wanted, files))

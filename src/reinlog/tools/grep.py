@@ -2,11 +2,10 @@
 
 import os
 from collections import deque
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice, takewhile
-from typing import Annotated, Literal
+from typing import Annotated, BinaryIO, Literal
 
 from pydantic import Field
 
@@ -18,6 +17,7 @@ from reinlog.tools.lines import BinaryFile, count_lines, decode, line_runs
 from reinlog.tools.patterns import LinePattern
 
 _LINE_BYTES = 2000
+_MOST_CHARACTERS = 20 << 20
 _OWN_THREAD_BYTES = 4 << 20
 _THREADS = min(4, os.cpu_count() or 1)
 
@@ -43,19 +43,21 @@ def grep(
     regex = LinePattern(pattern, ignore_case=ignore_case)
     is_one_file = not tool_context.workspace.resolve(path).is_dir()
     skipped: list[str] = []
-
     lines: list[str] = []
+    room = _MOST_CHARACTERS
 
-    def has_room(_: object) -> bool:
-        return len(lines) <= limit
+    def has_room(_: object = None) -> bool:
+        return len(lines) <= limit and room > 0
 
-    def search(name: str) -> list[str]:
-        runs = takewhile(has_room, line_runs(tool_context, name))
+    def search(name: str, file: BinaryIO | ToolError) -> list[str]:
         try:
+            if isinstance(file, ToolError):
+                raise file
+            runs = takewhile(has_room, line_runs(tool_context, name, file))
             if output_mode == "content":
-                return list(islice(_matching_lines(name, runs, regex, context), limit + 1))
+                return _within_room(islice(_matching_lines(name, runs, regex, context), limit + 1))
             if output_mode == "count":
-                total = sum(len(list(regex.lines(run))) for run in runs)
+                total = sum(1 for run in runs for _ in regex.lines(run))
                 return [f"{name}:{total}"] if total else []
             return [name] if any(next(regex.lines(run), None) for run in runs) else []
         except ToolError as error:
@@ -64,21 +66,44 @@ def grep(
             skipped.append(name if isinstance(error, BinaryFile) else str(error))
             return []
 
-    names = list(matching_files(tool_context, path, glob))
-    with ThreadPoolExecutor(_THREADS) as threads:
-        large = {name: threads.submit(search, name) for name in names if _is_large(tool_context.workspace.root / name)}
-        for name in takewhile(has_room, names):
-            lines.extend(large.pop(name).result() if name in large else search(name))
-    if len(lines) > limit:
+    files = tool_context.workspace.open_each(takewhile(has_room, matching_files(tool_context, path, glob)))
+    for found in _in_order(search, files):
+        if has_room():
+            lines += found
+            room -= sum(map(len, found))
+    if not has_room():
         lines[limit:] = ["[More lines match. Narrow the search, raise limit, or use output_mode count.]"]
     note = f"\n[{len(skipped)} files are unreadable or not UTF-8 text: {', '.join(skipped[:5])}]" if skipped else ""
     return ("\n".join(lines) or f"No line matches {pattern}.") + note
 
 
-def _is_large(path: os.PathLike[str]) -> bool:
-    with suppress(OSError):
-        return os.stat(path).st_size > _OWN_THREAD_BYTES
-    return False
+def _in_order(
+    search: Callable[[str, BinaryIO | ToolError], list[str]], files: Iterator[tuple[str, BinaryIO | ToolError]]
+) -> Iterator[list[str]]:
+    """Large files are searched side by side. For small ones, threads would only wait for each other."""
+    waiting: deque[Future[list[str]] | list[str]] = deque()
+    with ThreadPoolExecutor(_THREADS) as threads:
+        for name, file in files:
+            if not isinstance(file, ToolError) and os.fstat(file.fileno()).st_size > _OWN_THREAD_BYTES:
+                waiting.append(threads.submit(search, name, file))
+            elif found := search(name, file):
+                waiting.append(found)
+            while waiting and (len(waiting) > 2 * _THREADS or isinstance(waiting[0], list) or waiting[0].done()):
+                yield _result(waiting.popleft())
+        yield from map(_result, waiting)
+
+
+def _result(found: Future[list[str]] | list[str]) -> list[str]:
+    return found if isinstance(found, list) else found.result()
+
+
+def _within_room(lines: Iterator[str]) -> list[str]:
+    kept, room = [], _MOST_CHARACTERS
+    for line in lines:
+        kept.append(line)
+        if (room := room - len(line)) <= 0:
+            break
+    return kept
 
 
 def _matching_lines(name: str, runs: Iterator[bytearray], regex: LinePattern, around: int) -> Iterator[str]:
@@ -98,7 +123,7 @@ def _matching_lines(name: str, runs: Iterator[bytearray], regex: LinePattern, ar
             lines, base = [*before, *run.split(b"\n")[:-1]], first - len(before)
             wanted = {*range(first, due + 1)}
             for number in matches:
-                wanted.update(range(number - around, number + around + 1))
+                wanted.update(range(max(number - around, due + 1), number + around + 1))
                 due = number + around
             for number in sorted(n for n in wanted if shown < n < base + len(lines)):
                 if shown and number > shown + 1:
@@ -106,7 +131,7 @@ def _matching_lines(name: str, runs: Iterator[bytearray], regex: LinePattern, ar
                 shown = number
                 yield matches.get(number) or f"{name}-{number}-{_excerpt(lines[number - base], 0)}"
         if around:
-            before.extend(run[:-1].rsplit(b"\n", around)[-around:])
+            before.extend(line[: _LINE_BYTES + 1] for line in run[:-1].rsplit(b"\n", around)[-around:])
         first += count_lines(run)
 
 

@@ -3,7 +3,7 @@
 import gzip
 import zlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, BinaryIO
 
 import stringzilla
 
@@ -19,25 +19,25 @@ class BinaryFile(ToolError):
     pass
 
 
-def line_runs(context: AnyContext, path: str) -> Iterator[bytearray]:
+def line_runs(context: AnyContext, path: str, opened: BinaryIO | None = None) -> Iterator[bytearray]:
     """Each run ends with a newline, and is overwritten by the next.
 
     Rotated logs (.gz) are unpacked, and Windows line ends become plain ones.
     """
-    with context.workspace.open(path) as raw:
+    with opened or context.workspace.open(path) as raw:
         file: Any = gzip.GzipFile(fileobj=raw) if path.endswith(".gz") else raw
         try:
             run = bytearray(file.read(_RUN_BYTES).removeprefix(b"\xef\xbb\xbf"))
             # A crash or a truncation leaves a hole of zeros in a log. Other files have them throughout.
-            if sum(map(bool, run[:1024].split(b"\0"))) > 3:
+            if 0 in run and sum(map(bool, run[:1024].split(b"\0"))) > 3:
                 raise BinaryFile(f"{path} is not UTF-8 text.")
             while run and not context.abandoned:
                 if not run.endswith(b"\n"):
                     rest = file.readline(_LONGEST_LINE)
                     if len(rest) == _LONGEST_LINE:
-                        raise BinaryFile(f"{path} has a line of over {_LONGEST_LINE >> 20} MB.")
+                        raise ToolError(f"{path} has a line of over {_LONGEST_LINE >> 20} MB.")
                     run += rest if rest.endswith(b"\n") else rest + b"\n"
-                yield run.replace(b"\r\n", b"\n") if b"\r" in run else run
+                yield run.replace(b"\r\n", b"\n") if ord("\r") in run else run
                 del run[_RUN_BYTES:]
                 del run[file.readinto(run) :]
         except (OSError, EOFError, zlib.error) as error:

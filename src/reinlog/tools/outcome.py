@@ -2,8 +2,11 @@
 
 import asyncio
 import re
+import reprlib
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from typing import Any, Literal, NamedTuple
 
 from reinlog.errors import ToolError
@@ -23,6 +26,7 @@ _NEVER_SENT = re.compile(
     r"ConnectionRefusedError|gaierror|Connect(Timeout|Error)|ClientConnectorError|NewConnectionError|PoolTimeout"
 )
 _RETRY_PAUSE_SECONDS = 0.25
+_MOST_FILES, _MOST_YIELDED = 100, 1_000_000
 
 
 class Outcome(NamedTuple):
@@ -93,9 +97,15 @@ def _with_causes(error: BaseException | None, depth: int = 10) -> Iterator[BaseE
 async def _render(value: Any) -> list[Prepared]:
     is_mixed = isinstance(value, list) and any(isinstance(item, Attachment) for item in value)
     parts: list[Prepared] = []
+    files = 0
     for item in value if is_mixed else [value]:
         try:
-            if isinstance(item, Attachment):
+            if isinstance(item, Iterator):
+                parts.append(as_json(list(islice(item, _MOST_YIELDED))))
+                parts += [f"[Only the first {_MOST_YIELDED:,} items were read.]" for _ in islice(item, 1)]
+            elif isinstance(item, Attachment) and (files := files + 1) > _MOST_FILES:
+                parts += [f"[Only the first {_MOST_FILES} files are shown.]"] * (files == _MOST_FILES + 1)
+            elif isinstance(item, Attachment):
                 parts += await asyncio.to_thread(prepare, item)
             elif item is not None:
                 parts.append(item if isinstance(item, str) else as_json(item))
@@ -110,4 +120,6 @@ def as_json(value: Any) -> str:
     try:
         return to_json(value, fallback=str).decode()
     except ValueError:
-        return repr(value)
+        with suppress(RecursionError):
+            return repr(value)
+        return reprlib.repr(value)

@@ -10,8 +10,8 @@ import stringzilla
 
 from reinlog.errors import ToolError
 
-_WORTH_SKIMMING_BYTES = 1 << 12
 _BYTES_PER_CANDIDATE = 1_500  # asking RE2 about one line takes as long as letting it read this much
+_LONGEST_PATTERN = 50_000
 _SHORTEST_CLUE, _MOST_CLUES = 3, 24
 _TOKEN = re.compile(
     r"""(?P<other>\\[dDwWsSbBt]|\[\^?(?:[^][\\]|\\.)+\]|[.^$])
@@ -30,6 +30,8 @@ class LinePattern:
     """
 
     def __init__(self, pattern: str, *, ignore_case: bool) -> None:
+        if len(pattern) > _LONGEST_PATTERN:
+            raise ToolError(f"A regular expression can have {_LONGEST_PATTERN:,} characters.")
         # Vietnamese is saved both composed and decomposed. A class such as [ăâ] cannot be decomposed.
         decomposed = pattern if "[" in pattern else unicodedata.normalize("NFD", pattern)
         spellings = dict.fromkeys([pattern, unicodedata.normalize("NFC", pattern), decomposed])
@@ -65,7 +67,7 @@ class LinePattern:
 
     def _skim(self, run: bytearray) -> dict[int, int] | None:
         """Where a clue is in each line that has one, by the line's end; or None if RE2 is better off alone."""
-        if not self._clues or len(run) < _WORTH_SKIMMING_BYTES:
+        if not self._clues:
             return None
         text = stringzilla.translate(run, _LOWER_CASE) if self._ignore_case else run
         most = len(run) if self._is_literal else len(run) // _BYTES_PER_CANDIDATE

@@ -1,5 +1,6 @@
 """Skills in the SKILL.md folder format. The model is told what each is for, and loads the rest when it needs it."""
 
+import io
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -16,7 +17,7 @@ from reinlog.tools.definition import Tool
 
 _FILE = "SKILL.md"
 _MOST_BYTES, _LONGEST_FRONT_MATTER, _LONGEST_DESCRIPTION, _MOST_LISTED = 10_000_000, 20_000, 1_024, 100
-_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$", re.S | re.M)
+_FRONT_MATTER = re.compile(r"\s*+---[^\S\n]*+\n(.*?)^---[^\S\n]*+$", re.S | re.M)
 
 
 class _Skill(NamedTuple):
@@ -67,15 +68,17 @@ def _read_text(folder: Workspace, name: str) -> str:
     if len(data) > _MOST_BYTES:
         raise ToolError(f"{name} has over {_MOST_BYTES:,} bytes.")
     try:
-        return composed(data.decode("utf-8-sig")).replace("\r\n", "\n")
+        return composed(io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read())
     except UnicodeError:
         raise ToolError(f"{name} is not UTF-8 text.") from None
 
 
 def _read_skill(folder: Workspace) -> _Skill:
     try:
-        front = _FRONT_MATTER.match(_read_text(folder, _FILE)[:_LONGEST_FRONT_MATTER])
-        fields = yaml.load(front[1], yaml.BaseLoader) if front else None  # builds only text, lists and tables
+        if (front := _FRONT_MATTER.match(_read_text(folder, _FILE))) and len(front[1]) > _LONGEST_FRONT_MATTER:
+            raise ToolError(f"its front matter has over {_LONGEST_FRONT_MATTER:,} characters.")
+        # Text from a web page has no-break spaces, which YAML takes for letters. This loader builds no objects.
+        fields = yaml.load(front[1].replace("\xa0", " "), yaml.BaseLoader) if front else None
         if not isinstance(fields, dict):
             raise ToolError("it must start with its name and description, between two lines of ---.")
         name, description = fields.get("name") or folder.root.name, fields.get("description")
@@ -83,7 +86,9 @@ def _read_skill(folder: Workspace) -> _Skill:
             raise ToolError("it needs a name and a description, as text.")
         if len(description) > _LONGEST_DESCRIPTION:
             raise ToolError(f"its description has over {_LONGEST_DESCRIPTION:,} characters.")
-    except (yaml.YAMLError, RecursionError) as error:
+    except RecursionError:
+        raise ConfigError(f"skills: {folder.root / _FILE}: its front matter is nested too deeply.") from None
+    except yaml.YAMLError as error:
         problem = f"its front matter is not valid YAML; quote any text that has a colon. {' '.join(str(error).split())}"
         raise ConfigError(f"skills: {folder.root / _FILE}: {problem}") from None
     except ToolError as error:

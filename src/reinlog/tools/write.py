@@ -7,6 +7,8 @@ import unicodedata
 from contextlib import suppress
 from functools import partial
 
+import stringzilla
+
 from reinlog.errors import ToolError
 from reinlog.events import Json
 from reinlog.journal import DEFAULT_FOLDER
@@ -51,22 +53,24 @@ def edit(context: AnyContext, file_path: str, old_string: str, new_string: str, 
         if len(data) > _MAX_EDIT_BYTES:
             raise ToolError(f"{file_path} is larger than {_MAX_EDIT_BYTES >> 20} MB.")
         old, new = _as_in_file(data, old_string, new_string)
-        if (count := data.count(old)) == 0:
+        if (count := stringzilla.count(data, old)) == 0:
             raise ToolError(f"old_string is not in {file_path}. Read the file, and copy the text without line numbers.")
         if count > 1 and not replace_all:
             raise ToolError(f"old_string is in {file_path} {count} times. Include more around it, or set replace_all.")
-        _replace(context.workspace, file_path, data.replace(old, new))
+        if len(data) + count * (len(new) - len(old)) > 2 * _MAX_EDIT_BYTES:
+            raise ToolError(f"{file_path} would be larger than {_MAX_EDIT_BYTES >> 19} MB.")
+        _replace(context.workspace, file_path, data.replace(old, new, count))
     return f"Replaced {count} occurrence{'s' * (count > 1)} in {file_path}."
 
 
 def _as_in_file(data: bytes, old: str, new: str) -> tuple[bytes, bytes]:
     """Both texts with the file's own line ends and accents, which `Read` does not show."""
-    endings = ["\r\n", "\n"] if b"\r\n" in data else ["\n"]
+    endings = ["\r\n", "\n"] if stringzilla.contains(data, b"\r\n") else ["\n"]
     for ending in endings:
         for form in (None, "NFC", "NFD"):
             texts = (text if form is None else unicodedata.normalize(form, text) for text in (old, new))
             spelt_old, spelt_new = (text.replace("\r\n", "\n").replace("\n", ending).encode() for text in texts)
-            if spelt_old in data:
+            if stringzilla.contains(data, spelt_old):
                 return spelt_old, spelt_new
     return old.encode(), new.encode()
 

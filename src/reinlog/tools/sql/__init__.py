@@ -15,7 +15,7 @@ from reinlog.checks import convert_setting, require_extra
 from reinlog.errors import ConfigError, ToolError
 from reinlog.policy.workspace import Workspace
 from reinlog.settings import Settings
-from reinlog.text import did_you_mean
+from reinlog.text import did_you_mean, head_and_tail
 from reinlog.tools.context import AnyContext
 from reinlog.tools.definition import Tool
 
@@ -103,7 +103,7 @@ def _open(name: str, options: DatabaseSettings, workspace: Workspace) -> Databas
         from reinlog.tools.sql.sqlite import Sqlite
 
         path = os.path.realpath(os.path.expanduser(rest.removeprefix("/") if is_url else options.url))
-        if path in workspace.known_private():
+        if path in workspace.known_private() or workspace.is_store(path):
             raise ConfigError(f"databases: {name} is the session store, which tools cannot read.")
         return Sqlite(name, path, options.timeout)
     if scheme not in ("postgres", "postgresql"):
@@ -127,6 +127,8 @@ def _as_table(rows: Iterator[tuple[Any, ...]], limit: int) -> str:
 
 
 def _cell(value: Any) -> Any:
+    if isinstance(value, str):
+        return head_and_tail(value, _MOST_CHARACTERS)
     if isinstance(value, bytes):
         return f"\\x{value[:64].hex()}" + f"... ({len(value)} bytes)" * (len(value) > 64)
     return "NULL" if value is None else value

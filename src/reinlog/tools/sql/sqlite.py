@@ -14,7 +14,7 @@ _READING = (sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_FUNCTION,
 _PRAGMAS = {"table_info", "table_xinfo", "table_list", "index_list", "index_info", "foreign_key_list"}
 _PRAGMAS_TO_READ = {"page_count", "page_size", "freelist_count", "journal_mode", "user_version", "data_version"}
 _PRAGMAS_TO_READ |= {"integrity_check", "quick_check"}
-_LONGEST_VALUE = 10_000_000
+_LONGEST_VALUE, _LONGEST_ROW = 10_000_000, 200_000_000
 
 
 class Sqlite:
@@ -40,7 +40,9 @@ class Sqlite:
             # Opening takes microseconds, and a connection that is kept would go on reading a file that was replaced.
             with closing(sqlite3.connect(f"{Path(self._path).as_uri()}?mode=ro", self._timeout, uri=True)) as db:
                 db.execute("PRAGMA query_only = ON")
-                db.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, _LONGEST_VALUE)
+                # SQLite limits each value and not their sum, so a query that makes many gets less for each.
+                values = min(query.count(",") + 1, db.getlimit(sqlite3.SQLITE_LIMIT_COLUMN))
+                db.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, min(_LONGEST_VALUE, _LONGEST_ROW // values))
                 db.set_authorizer(_authorise)
                 db.set_progress_handler(lambda: time.monotonic() > deadline, 10_000)
                 db.text_factory = lambda data: data.decode(errors="replace")
