@@ -43,6 +43,12 @@ async def site():
                 return web.Response(body=PAGE.encode(), content_type="text/html")
             case "/bomb":
                 return web.Response(body=gzip.compress(b"a" * 200_000_000, 1), headers={"content-encoding": "gzip"})
+            case "/crowded":
+                return web.Response(text="<p>" * 1_000_001, content_type="text/html")
+            case "/deep":
+                return web.Response(text="<div>" * 5000 + "<p>The end", content_type="text/html")
+            case "/legacy":
+                return web.Response(body="<meta charset=gbk><p>维护中".encode("gbk"), content_type="text/html")
             case "/garbled":
                 request.transport.write(b"Not HTTP\r\n\r\n")
             case "/policy":
@@ -166,6 +172,9 @@ async def test_a_refused_connection_is_an_ordinary_error():
         ("/page", "ok", "Shop\n\n# Bảo trì\n\nSee [the_status](/status)"),
         ("/?status=502", "error", "HTTP 502 Bad Gateway"),
         ("/bomb", "ok", "Only the first 10 MB"),
+        ("/crowded", "ok", "over 1,000,000 elements"),
+        ("/deep", "ok", "The end"),
+        ("/legacy", "ok", "维护中"),
         ("/policy", "ok", "fine"),
         ("/slow", "error", "timed out"),
         ("/loop", "error", "More than 5 redirects"),

@@ -23,6 +23,7 @@ from reinlog.tools.definition import Assessment, Tool
 MAX_BODY_BYTES = 10 << 20
 _SECONDS = 30
 _MOST_REDIRECTS = 5
+_MOST_ELEMENTS = 1_000_000
 _LONGEST_HEADER = 1 << 16  # large sites send policies of more than the 8 KB that aiohttp takes
 _EFFECTS: dict[str, Effect] = {"POST": "once", "PATCH": "once", "PUT": "idempotent", "DELETE": "idempotent"}
 # These would send the request somewhere else, or as another method, than was checked.
@@ -141,7 +142,9 @@ async def _show(response: aiohttp.ClientResponse, content: bytes, *, everything:
     ):
         return [head, Attachment(content, response.url.name or "download")]
     content = content[:MAX_BODY_BYTES]
-    if "html" in kind:
+    if "html" in kind and content.count(b"<") - content.count(b"</") > _MOST_ELEMENTS:
+        text = f"[A page of over {_MOST_ELEMENTS:,} elements, which is too many to read.]"
+    elif "html" in kind:
         text = await asyncio.to_thread(to_markdown, content, response.charset)
     elif b"\0" in content[:1024] and not response.charset:
         text = f"[{len(content)} bytes that are not text]"
