@@ -87,7 +87,7 @@ async def time_sandbox(folder):
             (inner := workspace / f"{number % 30}/{number}").mkdir(parents=True)
             for name in range(20):
                 (inner / str(name)).touch()
-        await asyncio.sleep(2)  # folders that have just changed are searched anew for every command
+        await asyncio.sleep(2 * bool(folders))  # folders that have just changed are searched anew for every command
         model = ScriptedModel([*(call("Bash", command=f"true {n}") for n in range(50)), "done"])
         settings = {"workspace": workspace, "store": f"{folder}/store/", "sandbox": {"write_workspace": writes}}
         async with Agent(model, tools=["Bash"], **settings) as agent:

@@ -128,6 +128,12 @@ def test_a_literal_command_means_to_bash_what_it_means_to_us_also_when_rebuilt(b
         "\nsay ",
         " && say ",
         " 2>&1",
+        " </dev/null ",
+        "{a,b}",
+        "\\\n",
+        "\\;",
+        "2",
+        "&",
     ]
     compared = 0
     for rng in rounds(200):
