@@ -7,6 +7,7 @@ Needs `rg` and 1 GB of disk.
 
 import asyncio
 import json
+import multiprocessing
 import os
 import random
 import sqlite3
@@ -16,6 +17,7 @@ import tempfile
 import threading
 import time
 import zlib
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -222,8 +224,9 @@ SIZES = {
 }
 
 
-def run_size(title, size):
+def run_size(folder, title, size):
     """In a process of its own: making the agent, and a run with one call. Imports on first use are included."""
+    os.chdir(tempfile.mkdtemp(dir=folder))
     settings, turn = SIZES[title][0](size)
     Agent(ScriptedModel(["done"])).run_sync("go")
     started, cpu = time.perf_counter(), time.process_time()
@@ -235,15 +238,16 @@ def run_size(title, size):
 
     calls, took, cpu = asyncio.run(run())
     assert {made.status for made in calls} == {"ok"}, calls
-    print(f"{size:,} | {took:,.0f} | {cpu:,.0f} | {peak_megabytes()}")
+    return f"{size:,} | {took:,.0f} | {cpu:,.0f} | {peak_megabytes()}"
 
 
 def time_sizes(folder):
     print("\n| A whole run with | small | ms | CPU ms | peak MB | large | ms | CPU ms | peak MB |" + "\n|" + "---|" * 9)
-    for title, (_, *sizes) in SIZES.items():
-        commands = ([sys.executable, os.path.abspath(__file__), "--size", title, str(size)] for size in sizes)
-        cells = (subprocess.check_output(one, cwd=tempfile.mkdtemp(dir=folder), text=True).strip() for one in commands)
-        print(f"| {title} | {' | '.join(cells)} |", flush=True)
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["reinlog.agent", "reinlog.testing"])
+    with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as fresh:
+        for title, (_, *sizes) in SIZES.items():
+            print(f"| {title} | {' | '.join(fresh.map(partial(run_size, folder, title), sizes))} |", flush=True)
 
 
 def write_logs(folder):
@@ -304,10 +308,8 @@ if __name__ == "__main__":
     match sys.argv[1:]:
         case ["--search", folder, arguments]:
             search(folder, json.loads(arguments))
-        case ["--size", title, size]:
-            run_size(title, int(size))
         case chosen:
-            print("| | median |\n|---|---|")
+            print("| | median |\n|---|---|" * bool({"decisions", "sandbox"} & set(chosen or PARTS)))
             for name in chosen or PARTS:
                 with tempfile.TemporaryDirectory() as scratch:
                     PARTS[name](scratch)
