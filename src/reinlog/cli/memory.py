@@ -1,64 +1,26 @@
 """`reinlog memory`."""
 
-import asyncio
 import sys
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import msgspec
 from cyclopts import App, Parameter
 
-from reinlog.agent_file import load_memory
-from reinlog.cli.sources import PricesFlag, price_table
+from reinlog.cli.memory_flags import MemoryFlags, with_memory
 from reinlog.cli.tables import print_table
-from reinlog.cli.terminal import Exit, print_json, say
+from reinlog.cli.terminal import Exit, as_json, print_json, say
 from reinlog.errors import ConfigError
 from reinlog.events import Json
 from reinlog.memory import Hit, Memory
 from reinlog.text import one_line
 
-T = TypeVar("T")
 app = App(name="memory", help="Add to, search and forget long-term memory.")
 Text = Annotated[str, Parameter(allow_leading_hyphen=True)]
 Where = Annotated[str | None, Parameter(help='A filter on metadata, as JSON, such as {"lang": "vi"}.')]
 AllUsers = Annotated[bool, Parameter(help="Every user's private memory, and shared knowledge too.")]
-
-
-@Parameter(name="*")
-@dataclass
-class MemoryFlags:
-    agent: Path | None = None
-    """Take the settings from this agent file. Other flags outrank it."""
-    namespace: str | None = None
-    """The namespace, "default" by default."""
-    user: str | None = None
-    """This user's private memory in place of shared knowledge; a search covers both. "" is runs without a user."""
-    store: str | None = None
-    """Where memory is kept; else REINLOG_STORE; else ./.reinlog/."""
-    embedder: str | None = None
-    """local:HF_REPO, openai:NAME or none. By default the store's, or else a local multilingual model."""
-    base_url: str | None = None
-    """The address of an openai: embedder."""
-    vectors: str | None = None
-    """sqlite, chroma:URL or qdrant:URL. A folder can stand for the URL."""
-    max_budget_usd: float | None = None
-    """The cap on what an openai: embedder may cost, 5 by default."""
-    prices: PricesFlag = None
-
-
-def _with_memory(flags: MemoryFlags | None, work: Callable[[Memory], Awaitable[T]]) -> T:
-    given: Json = {key: value for key, value in vars(flags or MemoryFlags()).items() if value is not None}
-    file, user = given.pop("agent", None), given.pop("user", None)
-    given |= {"prices": price_table(given["prices"])} if "prices" in given else {}
-
-    async def run() -> T:
-        async with load_memory(file, **given) if file else Memory(**given) as memory:
-            return await work(memory if user is None else memory.for_user(user or None))
-
-    return asyncio.run(run())
 
 
 @contextmanager
@@ -87,13 +49,6 @@ def _record(hit: Hit) -> Json:
     return {**msgspec.structs.asdict(hit), "citation": hit.citation}
 
 
-async def _views(memory: Memory, all_users: bool) -> list[tuple[Json, Memory]]:
-    if all_users and memory.space.owner:
-        raise ConfigError("Give --user or --all-users, not both.")
-    users = await memory.users() if all_users else []
-    return [({}, memory), *(({"user": user or ""}, memory.for_user(user)) for user in users)]
-
-
 @app.command(sort_key=1)
 def add(
     *paths: Path,
@@ -114,10 +69,10 @@ def add(
         raise ConfigError("Give files or folders, or else --text, perhaps with --replaces.")
     labels = _json("--metadata", metadata)
     if text is not None:
-        say(_with_memory(flags, lambda memory: memory.add(text, metadata=labels, replaces=replaces)))
+        say(with_memory(flags, lambda memory: memory.add(text, metadata=labels, replaces=replaces)))
         return Exit.SUCCESS
     with _progress("Adding") as progress:
-        report = _with_memory(flags, lambda memory: memory.add_files(*paths, metadata=labels, progress=progress))
+        report = with_memory(flags, lambda memory: memory.add_files(*paths, metadata=labels, progress=progress))
     for source, reason in report.failed.items():
         say(f"Cannot read {source}: {reason.rstrip('.')}.", "red", to=sys.stderr)
     if report.skipped:
@@ -152,7 +107,7 @@ def search(
         json: Print a JSON array.
     """
     condition = _json("--where", where)
-    hits = _with_memory(flags, lambda memory: memory.search(query, limit, where=condition, only_relevant=relevant))
+    hits = with_memory(flags, lambda memory: memory.search(query, limit, where=condition, only_relevant=relevant))
     if json or not hits:
         return print_json(list(map(_record, hits))) if json else say("Nothing found.")
     for hit in hits:
@@ -191,7 +146,7 @@ def list_items(
             hits.append(hit)
         return hits
 
-    hits = _with_memory(flags, work)
+    hits = with_memory(flags, work)
     if json or not hits:
         return print_json(list(map(_record, hits))) if json else say("Nothing found.")
     rows = [
@@ -223,17 +178,14 @@ def forget(
     if bool(ids) + bool(source or older_than or condition) + everything != 1:
         raise ConfigError("Give ids; or --source, --older-than or --where; or --all.")
 
-    async def delete(view: Memory) -> int:
-        return await (
-            view.clear()
-            if everything
-            else view.delete(ids or None, source=source, older_than=older_than, where=condition)
+    async def work(memory: Memory) -> int:
+        if everything:
+            return await memory.clear(all_users=all_users)
+        return await memory.delete(
+            ids or None, source=source, older_than=older_than, where=condition, all_users=all_users
         )
 
-    async def work(memory: Memory) -> int:
-        return sum([await delete(view) for _, view in await _views(memory, all_users)])
-
-    say(f"Deleted {_count(deleted := _with_memory(flags, work), 'item')}.")
+    say(f"Deleted {_count(deleted := with_memory(flags, work), 'item')}.")
     return Exit.FAILED if not deleted and (ids or source) else Exit.SUCCESS
 
 
@@ -242,11 +194,10 @@ def export(*, all_users: AllUsers = False, flags: MemoryFlags | None = None) -> 
     """Print every item with its history, one JSON object a line."""
 
     async def work(memory: Memory) -> None:
-        for owner, view in await _views(memory, all_users):
-            async for item in view.export():
-                print_json(item | owner)
+        async for item in memory.export(all_users=all_users):
+            print(as_json(item))
 
-    _with_memory(flags, work)
+    with_memory(flags, work)
 
 
 @app.command(name="import", sort_key=6)
@@ -265,14 +216,12 @@ def import_items(
     if keep_vectors and not collection:
         raise ConfigError("--keep-vectors needs --collection.")
     with _progress("Importing") as progress:
-        added, blank = _with_memory(
-            flags,
-            lambda memory: (
-                import_chroma(memory, source, collection, keep_vectors, progress)
-                if collection
-                else import_export(memory, Path(source), progress)
-            ),
-        )
+        if collection:
+            added, blank = with_memory(
+                flags, lambda memory: import_chroma(memory, source, collection, keep_vectors, progress)
+            )
+        else:
+            added, blank = with_memory(flags, lambda memory: import_export(memory, Path(source), progress)), 0
     say(f"Imported {_count(added, 'item')}" + f", and left out {blank:,} without text" * bool(blank) + ".")
 
 
@@ -280,5 +229,5 @@ def import_items(
 def reembed(*, flags: MemoryFlags | None = None) -> None:
     """Switch the whole store to another --embedder or --vectors. If it is interrupted, run it again."""
     with _progress("Embedding") as progress:
-        done = _with_memory(flags, lambda memory: memory.reembed(progress))
+        done = with_memory(flags, lambda memory: memory.reembed(progress))
     say(f"Embedded {_count(done, 'item')}.")

@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 from reinlog.errors import ConfigError
 
+MAX_DIMENSIONS = 16_000  # as in pgvector
+
 Floats = NDArray[np.floating[Any]]
 Ints = NDArray[np.integer[Any]]
 Flags = NDArray[np.bool_]
@@ -21,11 +23,15 @@ def unit(vectors: Floats) -> Floats:
 
 def to_unit_vector(given: Any, *, axes: int = 1) -> Floats:
     try:
-        vectors = np.asarray(given, np.float32)
-    except (ValueError, TypeError):
+        with np.errstate(over="ignore"):
+            vectors = np.asarray(given, np.float32)
+    except (ValueError, TypeError, OverflowError):
         vectors = np.empty(0, np.float32)
-    if vectors.ndim != axes or not vectors.size or not np.isfinite(vectors).all():
-        raise ConfigError("A vector must be a list of finite numbers, of the same length as the others.")
+    # A larger number would overflow when it is squared.
+    if vectors.ndim != axes or not 0 < vectors.shape[-1] <= MAX_DIMENSIONS or not (np.abs(vectors) < 1e16).all():
+        raise ConfigError(
+            f"A vector must be a list of up to {MAX_DIMENSIONS:,} finite numbers, of the same length as the others."
+        )
     return unit(vectors)
 
 

@@ -13,12 +13,14 @@ from reinlog.errors import ConfigError
 from reinlog.events import Json
 from reinlog.memory.arrays import packed, to_unit_vector
 from reinlog.memory.hit import Kind
+from reinlog.memory.json_values import normalised
 from reinlog.memory.search.cues import traits_of
 from reinlog.memory.search.words import encode_words
 from reinlog.memory.shelf import Draft
 from reinlog.text import composed
 
 MAX_CHARACTERS = 100_000
+MAX_ID_BYTES = 1_000  # an index of Postgres takes 2,700
 _KINDS = get_args(Kind)
 _encode = msgspec.json.Encoder(order="sorted").encode
 
@@ -27,46 +29,54 @@ def digest_of(text: str) -> int:
     return int.from_bytes(blake2b(text.encode(), digest_size=8).digest(), signed=True)
 
 
-def draft_all(
-    items: Iterable[Mapping[str, Any]],
-    origin: str | None = None,
-    edition: int | None = None,
-    redact: Callable[[str], str] | None = None,
-) -> list[Draft]:
-    if isinstance(items, (str, Mapping)) or not isinstance(items, Iterable):
-        raise ConfigError('Items must be a list, such as [{"text": "..."}].')
-    drafts: list[Draft] = []
-    given: dict[int, Any] = {}
-    now, repeats = int(time.time() * 1000), Counter[str]()
-    for item in items:
+class Drafter:
+    def __init__(
+        self, origin: str | None = None, edition: int | None = None, redact: Callable[[str], str] | None = None
+    ) -> None:
+        self._origin, self._edition, self._redact = origin, edition, redact
+        self._now, self._repeats = int(time.time() * 1000), Counter[bytes]()
+        self._given: list[tuple[Draft, Any]] = []  # vectors are converted many at a time
+        self._dimensions = 0
+
+    def draft(self, item: object, name: str) -> Draft:
+        """`name` is for an error. It has its vector after `finish`."""
         try:
             if not isinstance(item, (dict, Mapping)):
                 raise ValueError('it must be a dict, such as {"text": "..."}')
             fields = dict(item)
-            if redact and isinstance(fields.get("text"), str):
-                fields["text"] = redact(fields["text"])
-            if (vector := fields.pop("vector", None)) is not None:
-                given[len(drafts)] = vector
-            drafts.append(draft := _draft(fields, now, origin, edition, repeats))
-            draft.digest = digest_of(draft.text) if vector is None else None
+            if self._redact and isinstance(fields.get("text"), str):
+                fields["text"] = self._redact(fields["text"])
+            vector = fields.pop("vector", None)
+            draft = _draft(fields, self._now, self._origin, self._edition, self._repeats)
         except (ValueError, TypeError, OverflowError, RecursionError) as error:
-            raise ConfigError(f"Item {len(drafts) + 1}: {str(error).rstrip('.')}. Nothing was added.") from None
-    _attach_vectors(drafts, given)
-    return drafts
+            raise ConfigError(f"{name}: {str(error).rstrip('.')}. Nothing was added.") from None
+        if vector is None:
+            draft.digest = digest_of(draft.text)
+        else:
+            self._given.append((draft, vector))
+            if len(self._given) == 1_000:
+                self.finish()
+        return draft
+
+    def finish(self) -> None:
+        if self._given:
+            vectors = to_unit_vector([vector for _, vector in self._given], axes=2)
+            self._dimensions = self._dimensions or vectors.shape[1]
+            if self._dimensions != vectors.shape[1]:
+                raise ConfigError("The vectors are not all of one length. Nothing was added.")
+            for (draft, _), vector in zip(self._given, packed(vectors), strict=True):
+                draft.vector = vector
+            self._given.clear()
+
+    def draft_all(self, items: Iterable[Mapping[str, Any]]) -> list[Draft]:
+        if isinstance(items, (str, Mapping)) or not isinstance(items, Iterable):
+            raise ConfigError('Items must be a list, such as [{"text": "..."}].')
+        drafts = [self.draft(item, f"Item {number}") for number, item in enumerate(items, 1)]
+        self.finish()
+        return drafts
 
 
-def _attach_vectors(drafts: list[Draft], given: dict[int, Any]) -> None:
-    positions, size = list(given), None
-    for start in range(0, len(positions), 1000):
-        batch = positions[start : start + 1000]
-        vectors = to_unit_vector([given[position] for position in batch], axes=2)
-        if (size := size or vectors.shape[1]) != vectors.shape[1]:
-            raise ConfigError("The vectors are not all of one length. Nothing was added.")
-        for position, vector in zip(batch, packed(vectors), strict=True):
-            drafts[position].vector = vector
-
-
-def _draft(fields: Json, now: int, origin: str | None, edition: int | None, repeats: Counter[str]) -> Draft:
+def _draft(fields: Json, now: int, origin: str | None, edition: int | None, repeats: Counter[bytes]) -> Draft:
     text, item_id, replaces = fields.pop("text", None), _name(fields, "id"), _name(fields, "replaces")
     if not isinstance(text, str) or not text or text.isspace():
         raise ValueError("its text is missing or blank")
@@ -78,14 +88,16 @@ def _draft(fields: Json, now: int, origin: str | None, edition: int | None, repe
     metadata = {**metadata, **{key: value for key, value in fields.items() if value is not None}}
     session, speaker = metadata.get("session"), metadata.get("speaker")
     if (kind := kind or ("fact" if session is None and speaker is None else "turn")) not in _KINDS:
-        raise ValueError(f"its kind must be fact, turn, document or lesson, not {kind!r}. Put yours in metadata")
-    encoded = composed(_encode(metadata).decode()) if metadata else "{}"
+        raise ValueError(f"its kind must be fact, turn, document or lesson, not {kind!r:.60}. Put yours in metadata")
+    encoded = _encode(normalised(metadata, "its metadata")).decode() if metadata else "{}"
     if len(encoded) > MAX_CHARACTERS:
         raise ValueError(f"its metadata has over {MAX_CHARACTERS:,} characters")
     if item_id is None:  # by content, so that adding the same again changes nothing
-        content = f"{kind} {replaces} {encoded} {text}"
-        repeats[content] += kind == "turn"  # people do say the same thing twice
-        item_id = blake2b(f"{repeats[content]} {content}".encode(), digest_size=8).hexdigest()
+        content, count = f"{kind} {replaces} {encoded} {text}".encode(), 0
+        if kind == "turn":  # people do say the same thing twice
+            repeats[key := blake2b(content, digest_size=16).digest()] += 1
+            count = repeats[key]
+        item_id = blake2b(b"%d %b" % (count, content), digest_size=8).hexdigest()
     draft = Draft(item_id, kind, now, origin, edition, encoded, encode_words(text), text, replaces)
     if moment := _moment(metadata.get("time"), is_required="time" in fields):
         draft.at, draft.day = int(moment.timestamp() * 1000), moment.toordinal()
@@ -98,8 +110,8 @@ def _draft(fields: Json, now: int, origin: str | None, edition: int | None, repe
 def _name(fields: Json, key: str) -> str | None:
     if (value := fields.pop(key, None)) is None:
         return None
-    if not 0 < len(name := composed(str(value))) <= 1000 or not name.isprintable():
-        raise ValueError(f"its {key} must be 1 to 1,000 printable characters")
+    if not 0 < len((name := composed(str(value))).encode()) <= MAX_ID_BYTES or not name.isprintable():
+        raise ValueError(f"its {key} must be printable text of 1 to {MAX_ID_BYTES:,} bytes")
     return name
 
 

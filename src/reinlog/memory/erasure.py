@@ -49,8 +49,6 @@ async def delete_user(store: Store, user: str, memory: Path | Url | None = None)
     known = {one.store for one in await store.erasures()} | set(map(str, in_sql))
     for location in known:
         async with _erasing(location) as shelf:
-            for space in await shelf.spaces():
-                if space.owner == owner_of(user) and (head := await shelf.head(space)):
-                    await shelf.erase_space(head)
+            await shelf.erase_spaces([head.key for head in (await shelf.heads(owner=owner_of(user))).values()])
     await erase_orphans(store)
     return deleted

@@ -1,43 +1,63 @@
 """Items from an export or from Chroma. Each import is under one cap, and can be run again."""
 
+import asyncio
 import os
+from codecs import BOM_UTF8
 from collections import defaultdict
-from collections.abc import Callable
 from pathlib import Path
+from typing import BinaryIO
 
 import msgspec
 
+from reinlog.checks import check_id
 from reinlog.errors import ConfigError
-from reinlog.events import Json
-from reinlog.memory.drafts import draft_all
+from reinlog.memory.drafts import Drafter
 from reinlog.memory.memory import Memory
+from reinlog.memory.shelf import Draft
+from reinlog.memory.shelf.values import owner_of
 from reinlog.memory.vectors.client import Client
 from reinlog.memory.vectors.protocol import read_place
+from reinlog.memory.writing import Progress
 
-Progress = Callable[[int], object]
+MAX_IMPORT_BYTES, MAX_LINE_BYTES = 1 << 30, 2 << 20
 
 
-async def import_export(memory: Memory, file: Path, progress: Progress) -> tuple[int, int]:
-    """How many items were added, and how many had no text."""
-    by_user: defaultdict[str | None, list[Json]] = defaultdict(list)
-    number = 0
+async def import_export(memory: Memory, file: Path, progress: Progress) -> int:
+    """Nothing is added until every line has been checked. Says how many items there are."""
     try:
-        for number, line in enumerate(file.read_text("utf-8-sig").split("\n"), 1):  # noqa: B007 - for the message
-            if line.strip():
-                item = msgspec.json.decode(line, type=dict)
-                by_user[None if (user := item.pop("user", None)) is None else str(user)].append(item)
+        with open(file, "rb") as opened:
+            drafts = await asyncio.to_thread(_read_export, memory, opened)
     except OSError as error:
         raise ConfigError(f"Cannot read {file}: {error.strerror}. For Chroma, add --collection.") from None
-    except (ValueError, RecursionError) as error:
+    await memory.writer().write_all(memory.namespace, drafts, progress)
+    return sum(map(len, drafts.values()))
+
+
+def _read_export(memory: Memory, file: BinaryIO) -> dict[str, list[Draft]]:
+    """By their owners."""
+    if os.fstat(file.fileno()).st_size > MAX_IMPORT_BYTES:
         raise ConfigError(
-            f"{file}, line {number or 1}, is not an item in UTF-8 JSON: {error}. Nothing was added."
-        ) from None
-    views = {user: memory if user is None else memory.for_user(user or None) for user in by_user}
-    added, meter = 0, memory.meter()
-    for space, drafts in [(views[user].space, draft_all(items)) for user, items in by_user.items()]:
-        await memory.engine.write_all(space, drafts, meter)
-        progress(added := added + len(drafts))
-    return added, 0
+            f"{file.name} is larger than {MAX_IMPORT_BYTES >> 30} GB. Split it, and import the parts in order."
+        )
+    drafter, drafts = Drafter(), defaultdict(list)
+    for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES + 1), b""), 1):
+        name = f"{file.name}, line {number}"
+        if len(line) > MAX_LINE_BYTES:
+            raise ConfigError(
+                f"{name}, is longer than {MAX_LINE_BYTES >> 20} MB. Give one item a line. Nothing was added."
+            )
+        if not (line := line.removeprefix(BOM_UTF8).strip()):
+            continue
+        try:
+            item = msgspec.json.decode(line, type=dict)
+            user = msgspec.convert(item.pop("user", None), str | int | None)
+            owner = memory.space.owner if user is None else owner_of(check_id("user", str(user) or None))
+        except (ValueError, RecursionError) as error:
+            problem = str(error).rstrip(".")
+            raise ConfigError(f"{name}, is not an item in UTF-8 JSON: {problem}. Nothing was added.") from None
+        drafts[owner].append(drafter.draft(item, name))
+    drafter.finish()
+    return drafts
 
 
 async def import_chroma(
@@ -47,7 +67,7 @@ async def import_chroma(
     place = read_place(f"chroma:{address.removeprefix('chroma:')}")
     if not place.is_url and not os.path.exists(os.path.join(place.address, "chroma.sqlite3")):
         raise ConfigError(f"{address} is not a Chroma folder or URL.")
-    client, meter, added, blank = Client.share(place), memory.meter(), 0, 0
+    client, writer, added, blank = Client.share(place), memory.writer(), 0, 0
     try:
         pages = await client.call(lambda chroma: chroma.read(collection, with_vectors=keep_vectors))
         while page := await client.call(lambda _: next(pages, None)):
@@ -57,7 +77,7 @@ async def import_chroma(
                 for item in page
                 if (item["text"] or "").strip()
             ]
-            await memory.engine.write_all(memory.space, draft_all(items), meter)
+            await writer.write_all(memory.namespace, {memory.space.owner: Drafter().draft_all(items)})
             added, blank = added + len(items), blank + len(page) - len(items)
             progress(added)
     finally:

@@ -18,13 +18,14 @@ from reinlog.errors import ConfigError, EmbeddingError, VectorsError
 from reinlog.events import Json
 from reinlog.memory.hit import Hit
 from reinlog.memory.options import AUTO, Options
-from reinlog.memory.shelf import SHARED, Space
+from reinlog.memory.shelf import SHARED, Head, Space
 from reinlog.memory.shelf.values import owner_of, user_of
 from reinlog.text import composed, head_and_tail
 
 if TYPE_CHECKING:
     from reinlog.memory.documents.folder import Added
-    from reinlog.memory.engine import Question
+    from reinlog.memory.searching import Question
+    from reinlog.memory.writing import Writer
 
 _QUERY_CHARACTERS = 2_000
 _PACKAGES = ("numpy", "Stemmer", "onnxruntime", "semantic_text_splitter")
@@ -96,6 +97,11 @@ class Memory:
     def meter(self) -> Meter:
         return self._run.meter if self._run else self.engine.own_meter()
 
+    def writer(self) -> "Writer":
+        from reinlog.memory.writing import Writer
+
+        return Writer(self.engine, self.meter(), is_in_run=self._run is not None)
+
     async def add(self, text: str, **fields: Any) -> str:
         """Add one item, and return its id. The fields are those of `add_many`."""
         return (await self.add_many([fields | {"text": text}]))[0]
@@ -106,11 +112,12 @@ class Memory:
         Each has `text`, and may have `id`, `source`, `speaker`, `session`, `time`, `kind`, `metadata`, `vector`
         and `replaces`. Any other key is metadata.
         """
-        from reinlog.memory.drafts import draft_all
+        from reinlog.memory.drafts import Drafter
 
         space, run = self.space, self._run
-        drafts = await asyncio.to_thread(draft_all, items, *(run.origin, run.prompt, run.redact) if run else ())
-        await self.engine.write_all(space, drafts, self.meter(), may_defer=run is not None)
+        drafter = Drafter(run.origin, run.prompt, run.redact) if run else Drafter()
+        drafts = await asyncio.to_thread(drafter.draft_all, items)
+        await self.writer().write_all(self.namespace, {space.owner: drafts})
         return [draft.id for draft in drafts]
 
     async def add_files(
@@ -122,7 +129,7 @@ class Memory:
         """Add documents, or bring a folder's up to date. `progress` gets the files done, and how many there are."""
         from reinlog.memory.documents.folder import add_files
 
-        return await add_files(self.engine, self.space, self.meter(), paths, metadata or {}, progress)
+        return await add_files(self.engine.shelf, self.writer(), self.space, paths, metadata or {}, progress)
 
     async def search(
         self,
@@ -134,16 +141,14 @@ class Memory:
         only_relevant: bool = False,
     ) -> list[Hit]:
         """The best items first. With `only_relevant`, perhaps none. A `vector` stands in for the query's embedding."""
-        return await self.engine.search(
-            self._readable(), self._question(query, limit, where, vector, only_relevant), self.meter
-        )
+        return await self._search(self._question(query, limit, where, vector, only_relevant), self.meter)
 
     def _question(
         self, query: str, limit: int, where: Json | None, vector: Sequence[float] | None, only_relevant: bool
     ) -> "Question":
         from reinlog.memory.arrays import to_unit_vector
-        from reinlog.memory.engine import Question
         from reinlog.memory.search.filters import Filter
+        from reinlog.memory.searching import Question
 
         if not isinstance(query, str) or (vector is None and not query.strip()):
             raise ConfigError("The query must be text that is not blank.")
@@ -167,39 +172,49 @@ class Memory:
     async def _patiently(self, question: "Question") -> tuple[list[Hit], str]:
         """A run goes on by words alone when an embedder or a vector database is down, or the budget is spent."""
         try:
-            return await self.engine.search(self._readable(), question, self.meter, self.options.patience), ""
+            return await self._search(question, self.meter, self.options.patience), ""
         except (EmbeddingError, VectorsError, TimeoutError) as error:
             problem = (
                 f"Memory was searched by words alone. {str(error) or 'The embedder or the vector database is slow.'}"
             )
-            return await self.engine.search(self._readable(), question, None), problem
+            return await self._search(question, None), problem
 
-    def _readable(self) -> list[Space]:
-        return list(dict.fromkeys(filter(None, (Space(self.namespace, SHARED), self._own))))
+    async def _search(
+        self, question: "Question", meter: Callable[[], Meter] | None, patience: float | None = None
+    ) -> list[Hit]:
+        from reinlog.memory.searching import search
+
+        readable = list(dict.fromkeys(filter(None, (Space(self.namespace, SHARED), self._own))))
+        return await search(self.engine, readable, question, meter, patience)
+
+    async def _heads(self, all_users: bool = False) -> dict[Space, Head]:
+        if all_users and self.space.owner != SHARED:
+            raise ConfigError("Give one user or all users, not both.")
+        return await self.engine.shelf.heads(self.namespace, None if all_users else self.space.owner)
 
     async def items(self, *, where: Json | None = None, source: str | None = None) -> AsyncIterator[Hit]:
         """The current items, in the order in which they were added."""
-        from reinlog.memory.engine import hit_of
+        from reinlog.memory.searching import hit_of
         from reinlog.memory.selection import Selection
 
-        async for page in Selection(self.engine.shelf, self.space, where, source).pages():
+        async for page in Selection(self.engine.shelf, where, source).pages(await self._heads()):
             for stored in page:
                 if stored.replaced_at is None:
                     yield hit_of(stored, self.space)
 
     async def history(self, item_id: str) -> list[Hit]:
         """Every version of an item, the current one last."""
-        from reinlog.memory.engine import hit_of
+        from reinlog.memory.searching import hit_of
 
         head = await self.engine.shelf.head(self.space)
         versions = await self.engine.shelf.versions(head, composed(str(item_id))) if head else []
         return [hit_of(stored, self.space) for stored in versions]
 
-    async def export(self) -> AsyncIterator[Json]:
-        """Every item with its history, as `add_many` takes them."""
-        from reinlog.memory.selection import Selection
+    async def export(self, *, all_users: bool = False) -> AsyncIterator[Json]:
+        """Every item with its history, as `add_many` takes them. With `all_users`, private ones name their `user`."""
+        from reinlog.memory.selection import exported
 
-        async for item in Selection(self.engine.shelf, self.space).exported():
+        async for item in exported(self.engine.shelf, await self._heads(all_users), with_users=all_users):
             yield item
 
     async def delete(
@@ -209,26 +224,27 @@ class Memory:
         source: str | None = None,
         older_than: str | float | None = None,
         where: Json | None = None,
+        all_users: bool = False,
     ) -> int:
         """Delete items by id, or those that meet all the conditions, with their history. Says how many."""
         from reinlog.memory.selection import Selection
 
         if (ids is None) == (source is None and older_than is None and not where):
             raise ConfigError("Give ids, or else source, older_than or where. To delete everything, use clear().")
-        shelf, deleted = self.engine.shelf, 0
-        before = None if older_than is None else int(time.time() * 1000) - duration_ms("older_than", older_than)
-        selection = Selection(shelf, self.space, where, source, before)
-        if ids is not None and (head := await shelf.head(self.space)):
-            named = ids if isinstance(ids, Iterable) and not isinstance(ids, str) else [ids]
-            deleted = await shelf.forget(head, [composed(str(one)) for one in named])
-        elif ids is None:
-            deleted = await selection.delete()
-        return await self._after_deleting(deleted)
+        shelf, heads = self.engine.shelf, await self._heads(all_users)
+        if ids is None:
+            before = None if older_than is None else int(time.time() * 1000) - duration_ms("older_than", older_than)
+            return await self._after_deleting(await Selection(shelf, where, source, before).delete(heads))
+        named = ids if isinstance(ids, Iterable) and not isinstance(ids, str) else [ids]
+        keys = [head.key for head in heads.values()]
+        return await self._after_deleting(
+            await shelf.forget(keys, [composed(str(one)) for one in named]) if keys else 0
+        )
 
-    async def clear(self) -> int:
+    async def clear(self, *, all_users: bool = False) -> int:
         """Delete all shared knowledge of this namespace; in a user's view, all of their private memory."""
-        head = await self.engine.shelf.head(self.space)
-        return await self._after_deleting(await self.engine.shelf.erase_space(head) if head else 0)
+        keys = [head.key for head in (await self._heads(all_users)).values()]
+        return await self._after_deleting(await self.engine.shelf.erase_spaces(keys))
 
     async def _after_deleting(self, deleted: int) -> int:
         if deleted:
@@ -238,12 +254,11 @@ class Memory:
 
     async def users(self) -> list[str | None]:
         """Those who have a private memory in this namespace."""
-        spaces = await self.engine.shelf.spaces()
-        return [user_of(owner) for namespace, owner in spaces if namespace == self.namespace and owner != SHARED]
+        return [user_of(owner) for _, owner in await self.engine.shelf.heads(self.namespace) if owner != SHARED]
 
     async def reembed(self, progress: Callable[[int], object] = lambda done: None) -> int:
         """Switch the whole store to this `embedder` and `vectors`. If it is interrupted, call it again."""
-        return await self.engine.reembed(self.meter(), progress)
+        return await self.writer().reembed(progress)
 
     async def aclose(self) -> None:
         await self.engine.close()

@@ -1,6 +1,6 @@
-"""Going through the items of a space that meet some conditions."""
+"""Going through the items of some spaces that meet some conditions."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from itertools import compress
 
 import msgspec
@@ -9,30 +9,23 @@ import numpy as np
 from reinlog.checks import convert_setting
 from reinlog.events import Json
 from reinlog.memory.search.filters import Column, Filter, label
-from reinlog.memory.shelf import Shelf, Space, Stored
+from reinlog.memory.shelf import SHARED, Head, Shelf, Space, Stored
+from reinlog.memory.shelf.values import user_of
 from reinlog.text import composed
-
-_PAGE = 2_000
 
 
 class Selection:
     def __init__(
-        self,
-        shelf: Shelf,
-        space: Space,
-        where: Json | None = None,
-        source: str | None = None,
-        before: int | None = None,
+        self, shelf: Shelf, where: Json | None = None, source: str | None = None, before: int | None = None
     ) -> None:
-        self._shelf, self._space, self._before = shelf, space, before
+        self._shelf, self._before = shelf, before
         self._filter = Filter({} if where is None else where)
         self._source = None if source is None else composed(convert_setting("source", source, str))
 
-    async def pages(self) -> AsyncIterator[list[Stored]]:
-        head, after = await self._shelf.head(self._space), 0
-        while head and (page := await self._shelf.page(head, after, _PAGE)):
-            after = page[-1].row
-            yield self._chosen(page)
+    async def pages(self, heads: Mapping[Space, Head]) -> AsyncIterator[list[Stored]]:
+        async for page in self._shelf.pages(list(heads.values())):
+            if chosen := self._chosen(page):
+                yield chosen
 
     def _chosen(self, page: list[Stored]) -> list[Stored]:
         labels = [(stored.kind, msgspec.json.decode(stored.metadata)) for stored in page]
@@ -44,19 +37,20 @@ class Selection:
             )
         return list(compress(page, chosen & self._filter.passes(columns)))
 
-    async def delete(self) -> int:
-        head, deleted = await self._shelf.head(self._space), 0
-        async for page in self.pages():
-            deleted += await self._shelf.delete_rows(head, [stored.row for stored in page]) if head and page else 0
-        return deleted
+    async def delete(self, heads: Mapping[Space, Head]) -> int:
+        return sum([await self._shelf.delete_rows([stored.row for stored in page]) async for page in self.pages(heads)])
 
-    async def exported(self) -> AsyncIterator[Json]:
-        latest: dict[int, str] = {}
-        async for page in self.pages():
-            for stored in page:
-                item = {"id": stored.id, "text": stored.text, "kind": stored.kind}
-                item["metadata"] = msgspec.json.decode(stored.metadata)
-                if stored.lineage:
-                    item |= {"replaces": latest[stored.lineage]} if stored.lineage in latest else {}
-                    latest[stored.lineage] = stored.id
-                yield item
+
+async def exported(shelf: Shelf, heads: Mapping[Space, Head], *, with_users: bool) -> AsyncIterator[Json]:
+    owners = {head.key: space.owner for space, head in heads.items()}
+    latest: dict[int, str] = {}
+    async for page in shelf.pages(list(heads.values())):
+        for stored in page:
+            item = {"id": stored.id, "text": stored.text, "kind": stored.kind}
+            item["metadata"] = msgspec.json.decode(stored.metadata)
+            if stored.lineage:
+                item |= {"replaces": latest[stored.lineage]} if stored.lineage in latest else {}
+                latest[stored.lineage] = stored.id
+            if with_users and owners[stored.key] != SHARED:
+                item["user"] = user_of(owners[stored.key]) or ""
+            yield item

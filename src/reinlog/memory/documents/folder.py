@@ -2,24 +2,26 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from hashlib import blake2b
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
-from reinlog.budget.meter import Meter
 from reinlog.errors import ConfigError
-from reinlog.events import Json, encode
+from reinlog.events import Json
 from reinlog.memory.documents.formats import READERS
-from reinlog.memory.drafts import digest_of, draft_all
-from reinlog.memory.engine import Engine
-from reinlog.memory.shelf import Draft, Space
+from reinlog.memory.documents.reading import Reader
+from reinlog.memory.drafts import Drafter, digest_of
+from reinlog.memory.shelf import Batch, Draft, Shelf, Space
+from reinlog.memory.shelf.values import EDITION_DIGITS
+from reinlog.memory.writing import Writer
 from reinlog.policy.workspace import has_private_name
 from reinlog.text import composed
 
 MAX_FILE_BYTES = 100 << 20
-_PASSAGES_PER_WRITE = 96
 _ORIGIN = "file:"
 _KINDS = "Markdown, text, HTML, PDF, DOCX, CSV or JSON"
 
@@ -37,102 +39,137 @@ class Added:
 
 
 class _File(NamedTuple):
-    path: Path
+    path: str
     source: str  # as it is cited
-    origin: str  # the same from any working folder, and when a project moves with its store
+    origin: str  # relative to the store's folder, so the same when a project moves with its store
+
+    @property
+    def suffix(self) -> str:
+        return os.path.splitext(self.path)[1].lower()
 
 
-def _origin(path: Path, engine: Engine) -> str:
-    return _ORIGIN + composed(os.path.relpath(path, engine.shelf.folder))
+def _entry(path: str, top: str, home: Path) -> _File:
+    source = os.path.relpath(path, os.path.dirname(top))
+    return _File(path, composed(source), _ORIGIN + composed(os.path.relpath(path, home)))
 
 
-def _files(given: Path, engine: Engine, report: Added) -> Iterator[_File]:
-    top = Path(os.path.realpath(given))
-
-    def entry(path: Path) -> _File:
-        return _File(path, composed(os.path.relpath(path, top.parent)), _origin(path, engine))
-
+def _files(top: str, home: Path, report: Added) -> Iterator[_File]:
     def note(error: OSError) -> None:
-        report.failed[entry(Path(error.filename)).source] = str(error.strerror)
+        report.failed[_entry(error.filename, top, home).source] = str(error.strerror)
 
-    if not top.is_dir():
-        yield entry(top)
+    if not os.path.isdir(top):
+        yield _entry(top, top, home)
         return
     for parent, folders, names in os.walk(top, onerror=note):
         folders[:] = sorted(name for name in folders if not name.startswith(".") and name != "node_modules")
         # "~$" marks Word's lock files.
-        for file in (entry(Path(parent, name)) for name in sorted(names) if not name.startswith((".", "~$"))):
-            if file.path.suffix.lower() in READERS and not has_private_name(os.path.relpath(file.path.resolve(), top)):
+        for name in sorted(name for name in names if not name.startswith((".", "~$"))):
+            file = _entry(path := os.path.join(parent, name), top, home)
+            target = os.path.realpath(path) if os.path.islink(path) else path
+            if file.suffix in READERS and not has_private_name(os.path.relpath(target, top)):
                 yield file
             else:
                 report.skipped.append(file.source)
 
 
-def _read(file: _File, metadata: Json, known: int | None) -> list[Draft] | None:
-    """None if it has not changed."""
-    if (read := READERS.get(file.path.suffix.lower())) is None or not file.path.is_file():
+def _gone(tops: Sequence[str], home: Path, unseen: set[str]) -> Iterator[_File]:
+    folders = {composed(top) for top in tops}
+    for origin in sorted(unseen):
+        path = os.path.normpath(home / origin.removeprefix(_ORIGIN))
+        top = next((str(above) for above in Path(composed(path)).parents if str(above) in folders), None)
+        if top and not os.path.lexists(path):
+            yield _entry(composed(path), top, home)._replace(origin=origin)
+
+
+class _Intake:
+    """Files as batches. Its methods block.
+
+    A file's old passages go in the transaction that brings the last of its new ones, and only the passages of that
+    transaction record the edition. So a large file that was interrupted has lost nothing, and is taken up again.
+    """
+
+    def __init__(self, space: Space, known: Mapping[str, int | None], metadata: Json, report: Added) -> None:
+        self._space, self._known, self._metadata, self._report = space, known, metadata, report
+        self._labels = Drafter().draft({"text": "-", "metadata": metadata}, "Each file").metadata.encode()
+        self.reader, self.done = Reader(), 0
+
+    def batches(self, files: Sequence[_File], size: int) -> Iterator[Batch]:
+        drafts: list[Draft] = []
+        editions: dict[str, str] = {}
+        for file in takewhile(lambda _: not self.reader.is_closed, files):
+            try:
+                for some, name in self._drafts(file, size):
+                    drafts += some
+                    editions |= {file.origin: name} if name else {}
+                    if len(drafts) >= size:
+                        yield Batch(self._space.namespace, {self._space.owner: drafts}, editions)
+                        drafts, editions = [], {}
+            except (OSError, ValueError) as error:
+                self._report.failed[file.source] = str(getattr(error, "strerror", None) or error)
+            self.done += 1
+        if editions:
+            yield Batch(self._space.namespace, {self._space.owner: drafts}, editions)
+
+    def _drafts(self, file: _File, size: int) -> Iterator[tuple[list[Draft], str]]:
+        """The last ones come with what all their ids start with."""
+        data = _content(file)
+        (hashed := blake2b(self._labels, digest_size=8)).update(data)
+        if (edition := int.from_bytes(hashed.digest(), signed=True)) == self._known.get(file.origin):
+            self._report.unchanged.append(file.source)
+            return
+        name = f"{digest_of(f'{file.origin} {edition}') % 16**EDITION_DIGITS:0{EDITION_DIGITS}x}"
+        drafter, shared, number = Drafter(file.origin), self._metadata | {"source": file.source}, 0
+        drafts: list[Draft] = []
+        for number, (text, place) in enumerate(self.reader.read(file.suffix, data), 1):
+            if len(drafts) == size:
+                yield drafts, ""
+                drafts = []
+            item = {"id": f"{name}-{number}", "kind": "document", "text": text, "metadata": shared | place}
+            drafts.append(drafter.draft(item, f"passage {number}"))
+        if not number and file.origin not in self._known:
+            raise ValueError("it has no text")
+        for draft in drafts:
+            draft.edition = edition
+        self._report.added.append(file.source)
+        self._report.passages += number
+        yield drafts, name
+
+
+def _content(file: _File) -> bytes:
+    if file.suffix not in READERS or not os.path.isfile(file.path):
         raise ValueError(f"it is not a {_KINDS} file")
-    if file.path.stat().st_size > MAX_FILE_BYTES:
+    if os.path.getsize(file.path) > MAX_FILE_BYTES:
         raise ValueError(f"it is larger than {MAX_FILE_BYTES >> 20} MB. Split it")
-    data = file.path.read_bytes()
-    if (edition := int.from_bytes(blake2b(encode(metadata) + data, digest_size=8).digest(), signed=True)) == known:
-        return None
-    name, shared = f"{digest_of(file.origin) % (1 << 48):012x}", metadata | {"source": file.source}
-    items = (
-        {"id": f"{name}-{number}", "kind": "document", "text": text, "metadata": shared | place}
-        for number, (text, place) in enumerate(read(data), 1)
-    )
-    return draft_all(list(items), file.origin, edition)
+    with open(file.path, "rb") as opened:
+        return opened.read()
 
 
 async def add_files(
-    engine: Engine,
+    shelf: Shelf,
+    writer: Writer,
     space: Space,
-    meter: Meter,
     paths: Sequence[str | os.PathLike[str]],
     metadata: Json,
     progress: Callable[[int, int], object] | None,
 ) -> Added:
-    tops, report = [Path(path).expanduser() for path in paths], Added()
-    if missing := [top for top in tops if not os.path.exists(top)]:
+    if missing := [path for path in paths if not os.path.exists(os.path.expanduser(path))]:
         raise ConfigError(f"There is no file or folder {missing[0]}.")
-    files = await asyncio.to_thread(lambda: {file.origin: file for top in tops for file in _files(top, engine, report)})
-    head = await engine.shelf.head(space)
-    known = await engine.shelf.editions(head, _ORIGIN) if head else {}
-    is_fully_listed = not report.failed
-    # A file's old passages go in the transaction that brings its new ones.
-    drafts: list[Draft] = []
-    outdated: list[str] = []
-    for done, file in enumerate(files.values(), 1):
-        try:
-            read = await asyncio.to_thread(_read, file, metadata, known.get(file.origin))
-        except Exception as error:  # parsers of damaged files raise anything
-            report.failed[file.source] = str(getattr(error, "strerror", None) or error or type(error).__name__)[:300]
-        else:
-            if read or (read is not None and file.origin in known):
-                drafts += read or ()
-                outdated.append(file.origin)
-                report.added.append(file.source)
-            elif read is None:
-                report.unchanged.append(file.source)
-            else:
-                report.failed[file.source] = "it has no text"
-        if outdated and (len(drafts) >= _PASSAGES_PER_WRITE or done == len(files)):
-            await engine.write(space, drafts, meter, outdated)
-            report.passages += len(drafts)
-            drafts, outdated = [], []
-        if progress:
-            progress(done, len(files))
-    gone = [(origin, source) for top in tops for origin, source in _gone(top, engine, known, files) if is_fully_listed]
-    if gone:
-        await engine.write(space, [], meter, [origin for origin, _ in gone])
-        report.removed = [source for _, source in gone]
+    tops, home, report = [os.path.realpath(os.path.expanduser(path)) for path in paths], shelf.folder, Added()
+    files = await asyncio.to_thread(lambda: {file.origin: file for top in tops for file in _files(top, home, report)})
+    head = await shelf.head(space)
+    known = await shelf.editions(head, _ORIGIN) if head else {}
+    unseen = set() if report.failed else known.keys() - files.keys()  # a folder that cannot be listed may hold them
+    intake = _Intake(space, known, metadata, report)
+    batches = intake.batches(list(files.values()), await writer.batch_size())
+    with closing(intake.reader):
+        while batch := await asyncio.to_thread(next, batches, None):
+            await writer.write(batch)
+            if progress:
+                progress(intake.done, len(files))
+    if gone := await asyncio.to_thread(lambda: list(_gone(tops, home, unseen))):
+        await writer.write(Batch(space.namespace, {space.owner: []}, {file.origin: "" for file in gone}))
+        report.removed = [file.source for file in gone]
+    await writer.finish()
+    if progress:
+        progress(len(files), len(files))
     return report
-
-
-def _gone(given: Path, engine: Engine, known: dict[str, int], found: dict[str, _File]) -> Iterator[tuple[str, str]]:
-    top = Path(os.path.realpath(given))
-    for origin in sorted(known.keys() - found.keys()):
-        path = Path(os.path.normpath(engine.shelf.folder / origin.removeprefix(_ORIGIN)))
-        if path.is_relative_to(composed(str(top))) and not os.path.lexists(path):
-            yield origin, os.path.relpath(path, composed(str(top.parent)))

@@ -1,23 +1,21 @@
 """Text, Markdown, and what converts to it."""
 
 import io
-import logging
 import re
 import zipfile
 from collections.abc import Iterator
-from itertools import groupby, pairwise
+from itertools import chain, groupby, pairwise
 
 from markdown_it import MarkdownIt
-from markdown_it.tree import SyntaxTreeNode
+from markdown_it.token import Token
 
 from reinlog.html import to_markdown
-from reinlog.memory.documents.passages import Passage, labelled, passages
+from reinlog.memory.documents.passages import Passage, in_section, labelled, passages
 from reinlog.text import composed
 
-_MOST_UNPACKED_BYTES = 500 << 20
+MAX_DOCX_XML_BYTES = 50 << 20
 _FRONT_MATTER = re.compile(r"\A---\n(\w+:.*?)\n---$", re.S | re.M)
 _parser = MarkdownIt("commonmark").enable("table").disable("inline")
-_QUIET = logging.NullHandler()
 
 
 def read_text(text: str) -> Iterator[Passage]:
@@ -26,31 +24,43 @@ def read_text(text: str) -> Iterator[Passage]:
 
 def read_markdown(text: str) -> Iterator[Passage]:
     for section, blocks in groupby(_blocks(_FRONT_MATTER.sub(r"\1\n", text)), lambda block: block[0]):
-        yield from passages("\n\n".join(block for _, block in blocks), {"section": section} if section else {}, section)
+        yield from passages("\n\n".join(block for _, block in blocks), in_section(section), section)
 
 
 def _blocks(text: str) -> Iterator[tuple[str, str]]:
     """Each with the headings that it stands under."""
     lines, headings = text.split("\n"), dict[str, str]()
-    for node, following in pairwise([*SyntaxTreeNode(_parser.parse(text)).children, None]):
-        assert node and node.map
-        if node.type == "heading":
-            title = node.children[0].content.strip("*_ ")
+    for node, following in pairwise(chain(_top_level(_parser.parse(text)), [None])):
+        assert node
+        first = node[0]
+        assert first.map
+        if first.type == "heading_open":
+            title, above = (
+                node[1].content.strip("*_ "),
+                {tag: name for tag, name in headings.items() if tag < first.tag},
+            )
             # A heading with nothing under it is a statement, such as an address in large type.
-            if not following or (following.type == "heading" and following.tag <= node.tag):
-                yield " > ".join(name for tag, name in headings.items() if tag < node.tag), title
-            headings = {tag: name for tag, name in headings.items() if tag < node.tag} | {node.tag: title}
-        elif node.type != "hr":
-            block = _table(node) if node.type == "table" else "\n".join(lines[slice(*node.map)]).rstrip()
+            if not following or (following[0].type == "heading_open" and following[0].tag <= first.tag):
+                yield " > ".join(above.values()), title
+            headings = above | {first.tag: title}
+        elif first.type != "hr":
+            block = _table(node) if first.type == "table_open" else "\n".join(lines[slice(*first.map)]).rstrip()
             yield " > ".join(headings.values()), block
 
 
-def _table(table: SyntaxTreeNode) -> str:
+def _top_level(tokens: list[Token]) -> Iterator[list[Token]]:
+    starts = [place for place, token in enumerate(tokens) if token.level == 0 and token.nesting >= 0]
+    return (tokens[start:end] for start, end in pairwise([*starts, len(tokens)]))
+
+
+def _table(tokens: list[Token]) -> str:
     """With the header in every row, since a cut may part them."""
-    header, *rows = (
-        [cell.children[0].content for cell in row.children] for part in table.children for row in part.children
+    cells, width = (
+        [token.content for token in tokens if token.type == "inline"],
+        sum(t.type == "th_open" for t in tokens),
     )
-    return "\n".join(labelled(zip(header, row, strict=False)) for row in rows) or "; ".join(header)
+    header, *rows = (cells[start : start + width] for start in range(0, len(cells), width))
+    return "\n".join(labelled(zip(header, row, strict=True)) for row in rows) or "; ".join(header)
 
 
 def read_html(data: bytes) -> Iterator[Passage]:
@@ -63,8 +73,9 @@ def read_docx(data: bytes) -> Iterator[Passage]:
     if not zipfile.is_zipfile(file := io.BytesIO(data)):
         raise ValueError("it is damaged, has a password or is an old .doc. Save it anew as .docx")
     with zipfile.ZipFile(file) as archive:
-        if sum(member.file_size for member in archive.infolist()) > _MOST_UNPACKED_BYTES:
-            raise ValueError(f"it unpacks to over {_MOST_UNPACKED_BYTES >> 20} MB")
+        parts = (part for part in archive.infolist() if part.filename.endswith((".xml", ".rels")))  # images stay packed
+        if sum(part.file_size for part in parts) > MAX_DOCX_XML_BYTES:
+            raise ValueError(f"its text unpacks to over {MAX_DOCX_XML_BYTES >> 20} MB. Split it")
     page = mammoth.convert_to_html(file, style_map="p[style-name='Title'] => h1:fresh", convert_image=lambda image: [])
     return read_markdown(composed(to_markdown(page.value.encode(), "utf-8")))
 
@@ -72,7 +83,6 @@ def read_docx(data: bytes) -> Iterator[Passage]:
 def read_pdf(data: bytes) -> Iterator[Passage]:
     import pypdf
 
-    logging.getLogger("pypdf").addHandler(_QUIET)
     try:
         pages = [composed(page.extract_text()) for page in pypdf.PdfReader(io.BytesIO(data)).pages]
     except pypdf.errors.FileNotDecryptedError:

@@ -6,11 +6,12 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator
-from itertools import islice, zip_longest
+from itertools import chain, islice, repeat
 from typing import Any
 
-from reinlog.memory.documents.passages import PASSAGE_BYTES, Passage, labelled, passages
-from reinlog.text import composed, one_line
+from reinlog.memory.documents.passages import PASSAGE_BYTES, Passage, in_section, labelled, passages
+from reinlog.memory.json_values import normalised
+from reinlog.text import one_line
 
 _SAMPLE_ROWS = 200
 _STATED_DELIMITER = re.compile(r'\A"?sep=(.)"?\n')
@@ -20,10 +21,11 @@ def read_csv(text: str) -> Iterator[Passage]:
     stated = _STATED_DELIMITER.match(text)
     text = _STATED_DELIMITER.sub("", text)
     delimiter = stated[1] if stated else max("\t;,|", key=lambda candidate: _evenness(text, candidate))
-    rows = list(_rows(text, delimiter, strict=True))
-    start = _header_row(rows[:_SAMPLE_ROWS])
-    for number, row in enumerate((row for row in rows[start + 1 :] if row != rows[start]), 1):
-        yield from _record(list(zip_longest(rows[start], row, fillvalue="")), {"record": number})
+    rows = _rows(text, delimiter, strict=True)
+    sample = list(islice(rows, _SAMPLE_ROWS))
+    header, *first_rows = sample[_header_row(sample) :] or [[]]
+    for number, row in enumerate((row for row in chain(first_rows, rows) if row != header), 1):
+        yield from _record(list(zip(chain(header, repeat("")), row, strict=False)), {"record": number})
 
 
 def _rows(text: str, delimiter: str, *, strict: bool = False) -> Iterator[list[str]]:
@@ -43,7 +45,7 @@ def _evenness(text: str, delimiter: str) -> tuple[int, int]:
 
 def _header_row(rows: list[list[str]]) -> int:
     """The first that is about as full as the table gets. What stands above it is a title."""
-    filled = [sum(map(bool, row)) for row in rows]
+    filled = [sum(map(bool, row)) + (not row[0] and all(row[1:])) for row in rows]  # row labels have no heading
     widest = max(filled, default=0)
     return next((place for place, count in enumerate(filled) if count * 4 >= widest * 3), 0)
 
@@ -55,7 +57,7 @@ def _record(pairs: list[tuple[str, str]], place: dict[str, Any]) -> Iterator[Pas
 
 
 def _parse(text: str) -> Any:
-    return json.loads(text, parse_float=str, parse_int=str)  # numbers stay as they were written
+    return normalised(json.loads(text, parse_float=str, parse_int=str), "it")  # numbers stay as they were written
 
 
 def read_json(text: str) -> Iterator[Passage]:
@@ -76,12 +78,13 @@ def read_json_lines(text: str) -> Iterator[Passage]:
 
 
 def _walk(value: Any, path: str) -> Iterator[Passage]:
-    place = {"section": path} if path else {}
+    place = in_section(path)
     if _is_table(value):
         for number, record in enumerate(value, 1):
             yield from _record(list(_fields(record, "")), place | {"record": number})
     elif isinstance(value, dict):
-        is_large = len(labelled(_fields(value, "")).encode()) > PASSAGE_BYTES
+        some = islice((pair for pair in _fields(value, "") if pair[1]), PASSAGE_BYTES)
+        is_large = len(labelled(some).encode()) > PASSAGE_BYTES
         apart = {
             key: inner for key, inner in value.items() if _is_table(inner) or (is_large and isinstance(inner, dict))
         }
@@ -97,7 +100,7 @@ def _is_table(value: Any) -> bool:
 
 
 def _join(path: str, key: str) -> str:
-    return composed(f"{path}.{key}" if path else key)
+    return f"{path}.{key}" if path else key
 
 
 def _fields(value: Any, path: str) -> Iterator[tuple[str, str]]:
@@ -109,7 +112,4 @@ def _fields(value: Any, path: str) -> Iterator[tuple[str, str]]:
             yield from _fields(inner, path)
     else:
         values = value if isinstance(value, list) else [value]
-        yield (
-            path,
-            composed(", ".join(one if isinstance(one, str) else json.dumps(one) for one in values if one is not None)),
-        )
+        yield path, ", ".join(one if isinstance(one, str) else json.dumps(one) for one in values if one is not None)

@@ -35,15 +35,18 @@ class Cache:
     def __init__(self, shelf: Shelf) -> None:
         self._shelf = shelf
         self._spaces: dict[Space, Cached] = {}  # the latest used last
+        self._added_bytes = 0  # since the last eviction
         self._locks: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
 
     async def get(self, space: Space, head: Head) -> Cached:
         cached = self._spaces.get(space)
         if not cached or cached.index.head != head:
             async with self._locks.setdefault((space, asyncio.get_running_loop()), asyncio.Lock()):
-                cached = self._spaces[space] = await self._catch_up(self._spaces.get(space), head)
-            self._evict()
+                old = self._spaces.get(space)
+                cached = self._spaces[space] = await self._catch_up(old, head)
+            self._added_bytes += max(0, cached.index.nbytes - (old.index.nbytes if old else 0))
         self._spaces[space] = self._spaces.pop(space, cached)
+        self._evict()
         return cached
 
     async def _catch_up(self, cached: Cached | None, head: Head) -> Cached:
@@ -63,6 +66,10 @@ class Cache:
         return Cached(index.at(head), dict(cached.columns))
 
     def _evict(self) -> None:
+        """Not each time that there is one too many, since it looks at them all."""
+        if self._added_bytes < _MOST_BYTES // 8 and len(self._spaces) < _MOST_SPACES * 9 // 8:
+            return
+        self._added_bytes = 0
         sizes = {space: cached.index.nbytes for space, cached in list(self._spaces.items())}
         largest = max(sizes, key=sizes.__getitem__)
         excess = sum(sizes.values()) - sizes.pop(largest) - _MOST_BYTES

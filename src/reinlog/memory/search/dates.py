@@ -2,7 +2,7 @@
 
 import calendar
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import date, timedelta
 
@@ -48,7 +48,7 @@ _RELATIVE = re.compile(
 )
 
 
-def spans_in(question: str, years: range, today: date) -> list[Span]:
+def spans_in(question: str, years: Sequence[int], today: date) -> list[Span]:
     """A date without a year stands for that date in each of `years`."""
     text = plain(question.casefold().replace("tháng sáu", "tháng 6"))
     spans = [_relative(str(found.lastgroup), today) for found in _RELATIVE.finditer(text)]
@@ -59,7 +59,7 @@ def spans_in(question: str, years: range, today: date) -> list[Span]:
     return spans
 
 
-def _absolute(parts: dict[str, str | None], years: range) -> Iterator[Span]:
+def _absolute(parts: dict[str, str | None], years: Sequence[int]) -> Iterator[Span]:
     day, month, either, year = (_number(parts.get(name)) for name in ("d", "m", "either", "y"))
     # 3/4/2026 is April in Vietnam and March in America.
     for d, m in [(day, either), (either, day)] if either else [(day, month)]:

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import reduce
 from typing import Any
 
 import msgspec
@@ -10,12 +11,13 @@ import numpy as np
 from reinlog.errors import ConfigError
 from reinlog.events import Json
 from reinlog.memory.arrays import Flags
-from reinlog.text import composed, did_you_mean
+from reinlog.memory.json_values import normalised
+from reinlog.text import did_you_mean
 
 Test = Callable[[Any], bool]
 _ORDERS = {"$gt": operator.gt, "$gte": operator.ge, "$lt": operator.lt, "$lte": operator.le}
 _OPERATORS = ["$eq", "$ne", "$in", "$nin", "$exists", *_ORDERS]
-_DEEPEST = 20
+MAX_CONDITIONS, MAX_FILTER_BYTES = 1_000, 4 << 20
 
 
 def _comparable(value: Any) -> Hashable:
@@ -45,27 +47,30 @@ def label(key: str, kind: str, metadata: Json) -> Any:
 class Filter:
     def __init__(self, where: object) -> None:
         self.keys: set[str] = set()
+        self._conditions = 0
         try:
-            plain = msgspec.json.decode(composed(msgspec.json.encode(where).decode()))
-        except (TypeError, ValueError, OverflowError, RecursionError) as error:
-            raise ConfigError(f"where must hold only JSON values: {error}.") from None
-        self.passes = self._all(plain, 0)
+            encoded = msgspec.json.encode(normalised(where, "where"))
+        except ValueError as error:
+            raise ConfigError(f"{error}.") from None
+        if len(encoded) > MAX_FILTER_BYTES:
+            raise ConfigError(f"where is larger than {MAX_FILTER_BYTES >> 20} MB.")
+        self.passes = self._all(msgspec.json.decode(encoded))
 
-    def _all(self, where: Any, depth: int) -> Callable[[Mapping[str, Column]], Any]:
-        if not isinstance(where, dict) or depth > _DEEPEST:
-            raise ConfigError(f'where must be a dict such as {{"lang": "vi"}}, at most {_DEEPEST} levels deep.')
-        parts = [self._part(key, condition, depth) for key, condition in where.items()]
-        return lambda columns: np.logical_and.reduce([part(columns) for part in parts]) if parts else True
+    def _all(self, where: Any) -> Callable[[Mapping[str, Column]], Any]:
+        if not isinstance(where, dict):
+            raise ConfigError('where must be a dict such as {"lang": "vi"}.')
+        parts = [self._part(key, condition) for key, condition in where.items()]
+        return lambda columns: reduce(operator.and_, (part(columns) for part in parts), True)
 
-    def _part(self, key: str, condition: Any, depth: int) -> Callable[[Mapping[str, Column]], Any]:
+    def _part(self, key: str, condition: Any) -> Callable[[Mapping[str, Column]], Any]:
         if key.startswith("$"):
             if key not in ("$and", "$or") or not isinstance(condition, list) or not condition or not all(condition):
-                raise ConfigError(f"where: {key!r} cannot stand here. $and and $or take a list of conditions.")
-            parts, join = (
-                [self._all(one, depth + 1) for one in condition],
-                np.logical_or if key == "$or" else np.logical_and,
-            )
-            return lambda columns: join.reduce([part(columns) for part in parts])
+                raise ConfigError(f"where: {key!r:.60} cannot stand here. $and and $or take a list of conditions.")
+            parts, join = list(map(self._all, condition)), operator.or_ if key == "$or" else operator.and_
+            return lambda columns: reduce(join, (part(columns) for part in parts))
+        self._conditions += 1
+        if self._conditions > MAX_CONDITIONS:
+            raise ConfigError(f"where has over {MAX_CONDITIONS:,} conditions. Use $in for a list of values.")
         self.keys.add(key)
         operators = condition if isinstance(condition, dict) and condition else {"$eq": condition}
         tests = [_test(name, wanted) for name, wanted in operators.items()]
@@ -84,9 +89,8 @@ def _test(name: str, wanted: Any) -> Test:
     if name == "$exists":
         return lambda value: (value is not None) == bool(wanted)
     if name not in _ORDERS:
-        raise ConfigError(
-            f"where: unknown operator {name!r}.{did_you_mean(name, _OPERATORS)} There are: {', '.join(_OPERATORS)}."
-        )
+        hint = did_you_mean(name[:60], _OPERATORS)
+        raise ConfigError(f"where: unknown operator {name!r:.60}.{hint} There are: {', '.join(_OPERATORS)}.")
     if isinstance(wanted, bool) or not isinstance(wanted, (str, int, float)):
         raise ConfigError(f"where: {name} takes a number, a text or a date.")
     sort, holds = str if isinstance(wanted, str) else (int, float), _ORDERS[name]

@@ -134,11 +134,10 @@ class Index:
         return relative
 
     @cached_property
-    def years(self) -> range:
-        days = self.days[self.alive & (self.days > 0)]
-        return (
-            range(date.fromordinal(days.min()).year, date.fromordinal(days.max()).year + 1) if len(days) else range(0)
-        )
+    def years(self) -> list[int]:
+        """Those that have items. One that is dated in the year 1 must not bring in all since."""
+        days = np.unique(self.days[self.alive & (self.days > 0)])
+        return sorted({date.fromordinal(day).year for day in days.tolist()})
 
     @cached_property
     def _conversations(self) -> tuple[Ints, Ints]:

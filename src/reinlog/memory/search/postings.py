@@ -18,6 +18,7 @@ _BLOCK, _MOST = 1 << _PLACE_BITS, (1 << _COUNT_BITS) - 1
 _PLACE_SHIFT = _COUNT_BITS + ACCENT_BITS
 _TERM_SHIFT = _PLACE_SHIFT + _PLACE_BITS
 _ACCENTS = (1 << ACCENT_BITS) - 1
+_PART = 1_024
 ANY_SPELLING = -1
 
 
@@ -108,6 +109,14 @@ def _run_starts(ordered: Keys) -> Ints:
 
 
 def _postings(first: int, texts: Sequence[bytes]) -> Keys:
+    """A few texts at a time, because making them takes several times the room that they do."""
+    parts = [_part(first + start, texts[start : start + _PART]) for start in range(0, len(texts), _PART)]
+    keys = np.concatenate(parts)
+    keys.sort()
+    return keys
+
+
+def _part(first: int, texts: Sequence[bytes]) -> Keys:
     words = np.frombuffer(b"".join(texts), "<u8")
     lengths = np.fromiter(map(len, texts), np.int64, len(texts)) // 8
     places = (np.arange(first, first + len(texts), dtype=np.uint64) << _PLACE_SHIFT).repeat(lengths)

@@ -80,5 +80,5 @@ class Query:
     def asks_when(self) -> bool:
         return asks_when(self.text)
 
-    def days(self, years: range) -> list[Span]:
+    def days(self, years: list[int]) -> list[Span]:
         return spans_in(self.text, years, date.today())

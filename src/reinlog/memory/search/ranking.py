@@ -59,10 +59,12 @@ def by_circumstance(index: Index, query: Query) -> Floats:
     scores = np.zeros(len(index.rows), np.float32)
     if index.has_turns:
         scores += _NAMED_SPEAKER * np.array([query.names(name) for name in index.names])[index.speakers]
-    spans = query.days(index.years) if index.years else []
-    for weight, before, after in ((_ON_THE_DAY, 1, 3), (_NEAR_THE_DAY, 3, 10)) if spans else ():
-        within = [(index.days >= first - before) & (index.days <= last + after) for first, last in spans]
-        scores += weight * np.logical_or.reduce(within)
+    if index.years and (spans := query.days(index.years)):
+        firsts, lasts = np.array(sorted(spans)).T
+        lasts = np.maximum.accumulate(lasts)
+        for weight, before, after in ((_ON_THE_DAY, 1, 3), (_NEAR_THE_DAY, 3, 10)):
+            begun = firsts.searchsorted(index.days + before, "right")
+            scores += weight * ((begun > 0) & (index.days <= lasts[begun - 1] + after))
     return scores
 
 

@@ -4,6 +4,6 @@ A space is one owner's part of a namespace. Every read and write of items names 
 """
 
 from reinlog.memory.shelf.sql import Shelf
-from reinlog.memory.shelf.values import EMBEDDED, SHARED, Draft, Head, Recorded, Space, Stored
+from reinlog.memory.shelf.values import EMBEDDED, SHARED, Batch, Draft, Head, Recorded, Space, Stored
 
-__all__ = ["EMBEDDED", "SHARED", "Draft", "Head", "Recorded", "Shelf", "Space", "Stored"]
+__all__ = ["EMBEDDED", "SHARED", "Batch", "Draft", "Head", "Recorded", "Shelf", "Space", "Stored"]

@@ -1,6 +1,6 @@
 """Memories in SQLite or Postgres."""
 
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,11 +10,12 @@ from reinlog.journal import SpendKey, Spent
 from reinlog.journal.backend import IN_LIST, Backend, Connection, Work, listed
 from reinlog.journal.schema import ADD_SPEND
 from reinlog.memory.shelf.changes import Changes, accept_vectors, queue_vectors, read_settings
-from reinlog.memory.shelf.values import EMBEDDED, PGVECTOR, Draft, Head, Recorded, Space, Stored
+from reinlog.memory.shelf.values import EDITION_DIGITS, EMBEDDED, PGVECTOR, Batch, Head, Recorded, Space, Stored
 
 T = TypeVar("T")
 _SMALL = 64  # so many rows are handled on the event loop
-_ITEM = "SELECT row, id, text, kind, metadata, replaced_at, lineage, at, origin FROM memories"
+_PAGE = 2_000
+_ITEM = "SELECT row, id, text, kind, metadata, replaced_at, lineage, at, space FROM memories"
 
 
 class Shelf:
@@ -63,36 +64,38 @@ class Shelf:
         return await self._write(write, bulk=True)
 
     async def head(self, space: Space) -> Head | None:
-        query = "SELECT memory_settings.*, key, epoch, last_seq FROM memory_settings, memory_spaces"
-        rows = await self._read(f"{query} WHERE namespace = ? AND owner = ?", *space)
-        return Head(Recorded(*rows[0][:5]), *rows[0][5:]) if rows else None
+        return (await self.heads(*space)).get(space)
 
-    async def spaces(self) -> list[Space]:
-        return [Space(*row) for row in await self._read("SELECT namespace, owner FROM memory_spaces", bulk=True)]
+    async def heads(self, namespace: str | None = None, owner: str | None = None) -> dict[Space, Head]:
+        """In the order of their keys."""
+        given = {name: value for name, value in (("namespace", namespace), ("owner", owner)) if value is not None}
+        query = "SELECT namespace, owner, key, epoch, last_seq, memory_settings.* FROM memory_settings, memory_spaces"
+        where = " AND ".join(["TRUE", *(f"{name} = ?" for name in given)])
+        rows = await self._read(f"{query} WHERE {where} ORDER BY key", *given.values(), bulk=owner is None)
+        return {Space(*row[:2]): Head(Recorded(*row[5:]), *row[2:5]) for row in rows}
 
-    async def put(
-        self, space: Space, drafts: Sequence[Draft], embedder: str, vectors: str, outdated: Sequence[str] = ()
-    ) -> None:
-        """Add items, and remove what came from the `outdated` origins, all or nothing."""
+    async def put(self, batch: Batch, embedder: str, vectors: str) -> None:
+        """All or nothing."""
 
         def write(db: Connection) -> None:
-            recorded = accept_vectors(
-                db, read_settings(db, embedder, vectors), embedder, (draft.vector for draft in drafts)
-            )
-            found = db.execute("SELECT key FROM memory_spaces WHERE namespace = ? AND owner = ?", space).fetchone()
-            new = "INSERT INTO memory_spaces (namespace, owner) VALUES (?, ?) RETURNING key"
-            (key,) = found or db.execute(new, space).fetchone()
-            with Changes(db, key, recorded) as changes:
-                changes.delete(f"origin {IN_LIST}", listed(outdated))
-                changes.add(drafts)
+            made = (draft.vector for draft in batch.all_drafts())
+            with Changes(db, accept_vectors(db, read_settings(db, embedder, vectors), embedder, made)) as changes:
+                keys = changes.keys(batch.namespace, batch.drafts)
+                if batch.editions:
+                    # The plus keeps SQLite from scanning the whole space.
+                    changes.delete(
+                        f"origin {IN_LIST} AND +space {IN_LIST} AND NOT substr(id, 1, {EDITION_DIGITS}) {IN_LIST}",
+                        *map(listed, (batch.editions, keys.values(), batch.editions.values())),
+                    )
+                changes.add({keys[owner]: drafts for owner, drafts in batch.drafts.items()})
 
-        await self._write(write, bulk=len(drafts) > _SMALL or bool(outdated))
+        await self._write(write, bulk=len(batch.all_drafts()) > _SMALL or bool(batch.editions))
 
-    async def set_vectors(self, head: Head, embedder: str, made: Sequence[tuple[int, int, bytes]]) -> None:
+    async def set_vectors(self, head: Head, made: Sequence[tuple[int, int, bytes]]) -> None:
         """Each is a row, its text's digest and its vector."""
 
         def write(db: Connection) -> None:
-            recorded = accept_vectors(db, read_settings(db), embedder, (vector for _, _, vector in made))
+            recorded = accept_vectors(db, read_settings(db), head.recorded.embedder, (vector for _, _, vector in made))
             db.executemany(
                 f"UPDATE memories SET generation = {recorded.generation}, digest = ?2, vector = ?3"
                 " WHERE row = ?1 AND replaced_at IS NULL",
@@ -103,38 +106,29 @@ class Shelf:
 
         await self._write(write, bulk=True)
 
-    async def delete_rows(self, head: Head, rows: Sequence[int]) -> int:
-        return await self._delete(head.key, f"row {IN_LIST}", listed(rows))
+    async def delete_rows(self, rows: Sequence[int]) -> int:
+        return await self._change(lambda changes: changes.delete(f"row {IN_LIST}", listed(rows)))
 
-    async def forget(self, head: Head, ids: Sequence[str]) -> int:
+    async def forget(self, keys: Sequence[int], ids: Sequence[str]) -> int:
         """A fact goes with the exchanges in which its versions were noted, or those would be recalled instead."""
-        named = f"SELECT row, lineage FROM memories WHERE space = {head.key} AND id {IN_LIST}"
-        facts = (
-            f"WITH named AS ({named}) SELECT origin, edition FROM memories WHERE kind = 'fact' AND origin NOTNULL"
-            " AND (row IN (SELECT row FROM named) OR lineage IN (SELECT lineage FROM named))"
-        )
-        where = f"id {IN_LIST} OR (kind = 'turn' AND (origin, edition) IN ({facts}))"
-        return await self._delete(head.key, where, listed(ids), listed(ids))
+        rows = f"""WITH named AS (SELECT row, lineage FROM memories WHERE space {IN_LIST} AND id {IN_LIST}),
+            versions AS (SELECT row FROM named UNION SELECT memories.row FROM named JOIN memories USING (lineage))
+            SELECT row FROM named UNION
+            SELECT turn.row FROM versions JOIN memories AS fact USING (row)
+            JOIN memories AS turn USING (origin, space, edition) WHERE fact.kind = 'fact' AND turn.kind = 'turn' """
+        return await self._change(lambda changes: changes.delete(f"row IN ({rows})", listed(keys), listed(ids)))
 
     async def erase_origins(self, origins: Sequence[str]) -> None:
-        where = f"origin {IN_LIST}"
-        for (key,) in await self._read(f"SELECT DISTINCT space FROM memories WHERE {where}", listed(origins)):
-            await self._delete(key, where, listed(origins))
+        if await self._read(f"SELECT 1 FROM memories WHERE origin {IN_LIST} LIMIT 1", listed(origins)):
+            await self._change(lambda changes: changes.delete(f"origin {IN_LIST}", listed(origins)))
 
-    async def erase_space(self, head: Head) -> int:
+    async def erase_spaces(self, keys: Sequence[int]) -> int:
+        return await self._change(lambda changes: changes.delete_spaces(keys)) if keys else 0
+
+    async def _change(self, work: Callable[[Changes], int]) -> int:
         def write(db: Connection) -> int:
-            with Changes(db, head.key, read_settings(db)) as changes:
-                deleted = changes.delete("TRUE")
-                changes.forget_removals()
-            db.execute("DELETE FROM memory_spaces WHERE key = ?", (head.key,))
-            return deleted
-
-        return await self._write(write, bulk=True)
-
-    async def _delete(self, key: int, where: str, *values: object) -> int:
-        def write(db: Connection) -> int:
-            with Changes(db, key, read_settings(db)) as changes:
-                return changes.delete(where, *values)
+            with Changes(db, read_settings(db)) as changes:
+                return work(changes)
 
         return await self._write(write, bulk=True)
 
@@ -170,12 +164,12 @@ class Shelf:
         query = f"SELECT row, vector FROM memories WHERE row {IN_LIST} AND generation = ? AND length(vector) > 0"
         return dict(await self._read(query, listed(rows), recorded.generation, bulk=len(rows) > 1000))
 
-    async def known_vectors(self, head: Head, digests: Sequence[int]) -> dict[str, bytes]:
+    async def known_vectors(self, heads: Sequence[Head], digests: Sequence[int]) -> dict[str, bytes]:
         query = (
-            f"SELECT text, vector FROM memories INDEXED BY memories_by_digest WHERE space = ? AND digest {IN_LIST}"
-            " AND digest NOTNULL AND generation = ? AND length(vector) > 0"
+            f"SELECT text, vector FROM memories INDEXED BY memories_by_digest WHERE space {IN_LIST}"
+            f" AND digest {IN_LIST} AND digest NOTNULL AND generation = ? AND length(vector) > 0"
         )
-        values = (head.key, listed(digests), head.recorded.generation)
+        values = (listed(head.key for head in heads), listed(digests), heads[0].recorded.generation)
         return dict(await self._read(query, *values, bulk=len(digests) > _SMALL))
 
     async def unembedded(self, head: Head, after: int, limit: int, *, retired_too: bool) -> list[tuple[int, str]]:
@@ -191,10 +185,15 @@ class Shelf:
         found = await self._read(f"{_ITEM} WHERE row {IN_LIST} AND replaced_at IS NULL", listed(rows))
         return {row[0]: Stored(*row) for row in found}
 
-    async def page(self, head: Head, after: int, limit: int) -> list[Stored]:
-        span = (max(after, head.row(0)), head.row(head.last_seq))
-        rows = await self._read(f"{_ITEM} WHERE row > ? AND row <= ? ORDER BY row LIMIT ?", *span, limit, bulk=True)
-        return [Stored(*row) for row in rows]
+    async def pages(self, heads: Sequence[Head]) -> AsyncIterator[list[Stored]]:
+        """Every version of every item. The heads are in the order of their keys."""
+        query = f"{_ITEM} WHERE row > ? AND row <= ? AND +space {IN_LIST} ORDER BY row LIMIT {_PAGE}"
+        for start in range(0, len(heads), _PAGE):
+            some = heads[start : start + _PAGE]
+            after, last, keys = some[0].row(0), some[-1].row(some[-1].last_seq), listed(head.key for head in some)
+            while rows := await self._read(query, after, last, keys, bulk=True):
+                yield [Stored(*row) for row in rows]
+                after = rows[-1][0]
 
     async def versions(self, head: Head, item_id: str) -> list[Stored]:
         named = "FROM memories WHERE space = ?1 AND id = ?2"
@@ -205,8 +204,10 @@ class Shelf:
         query = "SELECT row FROM memories WHERE origin = ? AND space = ? AND edition >= ?"
         return [row for (row,) in await self._read(query, origin, head.key, edition)]
 
-    async def editions(self, head: Head, prefix: str) -> dict[str, int]:
-        query = "SELECT origin, max(edition) FROM memories WHERE origin >= ? AND origin < ? AND +space = ? GROUP BY 1"
+    async def editions(self, head: Head, prefix: str) -> dict[str, int | None]:
+        """As the last item from each origin has it."""
+        last = "SELECT max(row) FROM memories WHERE origin >= ? AND origin < ? AND +space = ? GROUP BY origin"
+        query = f"SELECT origin, edition FROM memories WHERE row IN ({last})"
         return dict(await self._read(query, prefix, prefix + "\U0010ffff", head.key, bulk=True))
 
     async def outbox(self, limit: int) -> list[tuple[int, int]]:

@@ -1,5 +1,6 @@
 """What goes onto the shelf and comes off it."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from msgspec import Struct
@@ -10,6 +11,7 @@ from reinlog.journal.schema import MEMORY_SEQ_BITS
 SHARED = ""  # the owner of shared knowledge
 EMBEDDED = "sqlite"  # vectors are searched in this process
 PGVECTOR = "pgvector"  # or in the store's own Postgres database
+EDITION_DIGITS = 14
 
 
 def owner_of(user: str | None) -> str:
@@ -64,6 +66,18 @@ class Draft(Struct, gc=False):
     vector: bytes | None = None
 
 
+class Batch(NamedTuple):
+    """What is written in one transaction."""
+
+    namespace: str
+    drafts: Mapping[str, Sequence[Draft]]  # by owner
+    # Of the items from these origins, only those whose ids start with these digits stay.
+    editions: Mapping[str, str] = {}
+
+    def all_drafts(self) -> list[Draft]:
+        return [draft for drafts in self.drafts.values() for draft in drafts]
+
+
 class Stored(NamedTuple):
     row: int
     id: str
@@ -73,7 +87,7 @@ class Stored(NamedTuple):
     replaced_at: int | None
     lineage: int | None  # the first row among the versions of a fact
     at: int
-    origin: str | None
+    key: int  # of its space
 
 
 def other_embedder(recorded: str, wanted: str) -> ConfigError:

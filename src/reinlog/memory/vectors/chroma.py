@@ -29,11 +29,17 @@ class Chroma:
         made = self._client.get_or_create_collection(
             collection, configuration={"hnsw": {"space": "cosine"}}, embedding_function=None
         )
-        made.upsert(list(map(str, rows)), vectors, [{"space": space} for space in spaces])
+        for part in self._parts(len(rows)):
+            made.upsert(list(map(str, rows[part])), vectors[part], [{"space": space} for space in spaces[part]])
+
+    def _parts(self, count: int) -> Iterator[slice]:
+        most = self._client.get_max_batch_size()
+        return (slice(start, start + most) for start in range(0, count, most))
 
     def remove(self, collection: str, rows: Sequence[int]) -> None:
         with suppress(NotFoundError):
-            self._collection(collection).delete(list(map(str, rows)))
+            for part in self._parts(len(rows)):
+                self._collection(collection).delete(list(map(str, rows[part])))
 
     def nearest(self, collection: str, space: int, vector: list[float], count: int) -> list[int]:
         with suppress(NotFoundError):

@@ -6,11 +6,13 @@ from qdrant_client import QdrantClient, models
 
 from reinlog.memory.vectors.protocol import Place
 
+_REPLY_SECONDS = 60  # the client's own 5 are too few for a batch on a busy server
+
 
 class Qdrant:
     def __init__(self, place: Place, key: str | None) -> None:
         self._is_server = place.is_url
-        where = {"url": place.address, "api_key": key, "check_compatibility": False}
+        where = {"url": place.address, "api_key": key, "check_compatibility": False, "timeout": _REPLY_SECONDS}
         self._client = QdrantClient(**where if place.is_url else {"path": place.address})
 
     def put(self, collection: str, rows: Sequence[int], spaces: Sequence[int], vectors: list[list[float]]) -> None:
