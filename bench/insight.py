@@ -1,9 +1,10 @@
 """The reports, and the proxy's delay. Prints medians of whole commands. Needs npm and 1 GB of disk.
 
-python bench/insight.py [transcripts] [session] [store] [proxy]
+python bench/insight.py [transcripts] [session] [store] [proxy] [long_session] [long_proxy]
 """
 
 import asyncio
+import io
 import itertools
 import json
 import os
@@ -12,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
 
@@ -117,8 +119,8 @@ async def lookup(key: int) -> str:
     return f"{key} " * 250
 
 
-async def session(scratch):
-    turns = iter([*(call("lookup", key=n) for n in range(1000)), "done"])
+async def run_session(scratch, steps):
+    turns = iter([*(call("lookup", key=n) for n in range(steps)), "done"])
     model = ScriptedModel(
         lambda request: next(turns) if "tools" in request else "Notes.", priced_as="claude-sonnet-5-6"
     )
@@ -129,11 +131,19 @@ async def session(scratch):
             started = time.perf_counter()
             report = analyze(traces_of(Recording("s", await agent.history("s"), {})), Reading(detailed=True))
             times.append(time.perf_counter() - started)
-    assert len(report.steps) > 1000
-    print(f"| a 1,000-step session read and analysed | {median(times):.3f} s |")
-    print(
-        f"| the same as a command, with its start | {timed([*REINLOG, 'analyze', 's', '--store', scratch])[1]:.2f} s |"
-    )
+    assert len(report.steps) > steps
+    print(f"| a {steps:,}-step session read and analysed | {median(times):.3f} s |")
+    for title, flags in (("as a command, with its start", []), ("with --html", ["--html", scratch / "report.html"])):
+        _, took, peak = timed([*REINLOG, "analyze", "s", "--store", scratch, *flags])
+        print(f"| the same {title} | {took:.2f} s, {peak} MB |")
+
+
+async def session(scratch):
+    await run_session(scratch, 1000)
+
+
+async def long_session(scratch):
+    await run_session(scratch, 5000)
 
 
 async def store(scratch):
@@ -147,9 +157,19 @@ async def store(scratch):
     print(f"| `cost` over 100,000 sessions | {took:.2f} s |")
 
 
-async def first_tokens(url, steps):
-    """An agent whose history grows by 1 KB a step. The times to its first frames, in ms."""
-    messages, times = [{"role": "user", "content": f"steps={steps} words=1"}], []
+def exchange(step, call_id, size=1000):
+    use = {"type": "tool_use", "id": call_id, "name": "lookup", "input": {"key": f"k{step}"}}
+    result = {"type": "tool_result", "tool_use_id": call_id, "content": f"value of k{step}: {'x' * size}"}
+    return [
+        {"role": "assistant", "content": [{"type": "text", "text": "word "}, use]},
+        {"role": "user", "content": [result]},
+    ]
+
+
+async def first_tokens(url, steps, earlier=0, size=1000):
+    """An agent whose history grows by 1 KB a step, after some earlier steps. The times to its first frames, in ms."""
+    messages, times = [{"role": "user", "content": f"steps={earlier + steps} words=1"}], []
+    messages += [message for step in range(earlier) for message in exchange(step, os.urandom(8).hex(), size)]
     request = {
         "model": "claude-sonnet-4-6",
         "max_tokens": 1024,
@@ -157,40 +177,56 @@ async def first_tokens(url, steps):
         "tools": [{"name": "lookup", "input_schema": {}}],
     }
     async with aiohttp.ClientSession() as client:
-        for step in range(steps):
+        for step in range(earlier, earlier + steps):
             data, started = json.dumps(request | {"messages": messages}).encode(), time.perf_counter()
-            async with client.post(f"{url}/v1/messages", data=data) as response:
+            async with client.post(f"{url}/v1/messages", data=io.BytesIO(data)) as response:
                 await response.content.readuntil(b"text_delta")
                 times.append((time.perf_counter() - started) * 1000)
                 call_id = (await response.read()).partition(b'"id":"')[2].partition(b'"')[0].decode()
-            use = {"type": "tool_use", "id": call_id, "name": "lookup", "input": {"key": f"k{step}"}}
-            result = {"type": "tool_result", "tool_use_id": call_id, "content": f"value of k{step}: {'x' * 1000}"}
-            messages += [
-                {"role": "assistant", "content": [{"type": "text", "text": "word "}, use]},
-                {"role": "user", "content": [result]},
-            ]
+            messages += exchange(step, call_id)
             await asyncio.sleep(0.005)  # the tool
     return times
 
 
+@contextmanager
+def serving(*command):
+    """The last word that it prints on its first line."""
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
+        try:
+            yield process.stdout.readline().split()[-1]
+        finally:
+            process.terminate()
+
+
+def proxies(scratch):
+    """Each with a title, the upstream's URL and its own."""
+    with serving(sys.executable, HERE / "model_server.py") as port:
+        upstream = f"http://127.0.0.1:{port}"
+        for title, flags in (("recording", []), ("with a cap", ["--max-budget-usd", "10000"])):
+            with serving(*REINLOG, "proxy", "--port", "0", "--upstream", upstream, "--store", scratch, *flags) as url:
+                yield title, upstream, url
+
+
 async def proxy(scratch):
-    with subprocess.Popen([sys.executable, HERE / "model_server.py"], stdout=subprocess.PIPE) as server:
-        upstream = f"http://127.0.0.1:{int(server.stdout.readline())}"
-        for title, flags in (("recording", []), ("with a cap", ["--max-budget-usd", "1000"])):
-            command = [*REINLOG, "proxy", "--port", "0", "--upstream", upstream, "--store", scratch, *flags]
-            with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
-                url, direct, through = process.stdout.readline().split()[-1], [], []
-                for _ in range(3):
-                    direct += await first_tokens(upstream, 100)
-                    through += await first_tokens(url, 100)
-                process.terminate()
-            print(f"| the proxy's delay to the first token, {title} | {median(through) - median(direct):.2f} ms |")
-        server.terminate()
+    for title, upstream, url in proxies(scratch):
+        direct, through = [], []
+        for _ in range(3):
+            direct += await first_tokens(upstream, 100)
+            through += await first_tokens(url, 100)
+        print(f"| the proxy's delay to the first token, {title} | {median(through) - median(direct):.2f} ms |")
+
+
+async def long_proxy(scratch):
+    for title, upstream, url in proxies(scratch):
+        for what, earlier, size in (("after 5,000 steps", 5000, 1000), ("with a 10 MB result", 1, 10_000_000)):
+            direct, (first, *later) = [await first_tokens(to, 8, earlier, size) for to in (upstream, url)]
+            delays = f"{median(later) - median(direct):.0f} ms; {first - median(direct):.0f} ms when it is all new"
+            print(f"| the proxy's delay {what}, {title} | {delays} |")
 
 
 if __name__ == "__main__":
     print("| | median |\n|---|---|")
-    for part in (transcripts, session, store, proxy):
+    for part in (transcripts, session, store, proxy, long_session, long_proxy):
         if part.__name__ in sys.argv or len(sys.argv) == 1:
             with tempfile.TemporaryDirectory() as folder:
                 if pending := part(Path(folder)):

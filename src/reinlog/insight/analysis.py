@@ -83,6 +83,7 @@ def analyze(traces: Iterable[Trace], reading: Reading) -> Analysis:
     sessions: list[SessionRow] = []
     usage, unpriced, cost, wasted, unconfirmed = Usage(), set[str](), 0, 0, 0
     tree: list[TreeRow] = []
+    above: list[TreeRow] = []
     for trace in traces:
         waste, name = Waste(trace, reading), trace.session_id
         rows += [_row(name, step, waste.wasted(step)) for step in trace.steps]
@@ -101,7 +102,8 @@ def analyze(traces: Iterable[Trace], reading: Reading) -> Analysis:
         own_cost, own_waste = sum(step.cost or 0 for step in trace.steps), sum(map(waste.wasted, trace.steps))
         own_unpriced = {step.model for step in trace.steps if step.cost is None}
         total, title = None if own_unpriced else to_float(own_cost), " ".join(trace.title.split())
-        _grow(tree, TreeRow(name, trace.depth, trace.label or "session", trace.state, len(trace.steps), total, title))
+        tree.append(TreeRow(name, trace.depth, trace.label or "session", trace.state, len(trace.steps), total, title))
+        _count_in(above, tree[-1])
         if trace.steps or not sessions:
             sessions.append(SessionRow(name, trace.agent, title, len(trace.steps), total, to_float(own_waste)))
         usage = sum((step.usage for step in trace.steps), usage)
@@ -125,16 +127,13 @@ def analyze(traces: Iterable[Trace], reading: Reading) -> Analysis:
     )
 
 
-def _grow(tree: list[TreeRow], row: TreeRow) -> None:
-    depth = row.depth
-    for above in reversed(tree):
-        if not depth:
-            break
-        if above.depth < depth:
-            is_priced = above.cost_usd is not None and row.cost_usd is not None
-            above.cost_usd = round((above.cost_usd or 0) + (row.cost_usd or 0), 12) if is_priced else None
-            depth = above.depth
-    tree.append(row)
+def _count_in(above: list[TreeRow], row: TreeRow) -> None:
+    """`above` leads from the top of the tree to the row before this one."""
+    del above[row.depth :]
+    for parent in above:
+        is_priced = parent.cost_usd is not None and row.cost_usd is not None
+        parent.cost_usd = round((parent.cost_usd or 0) + (row.cost_usd or 0), 12) if is_priced else None
+    above.append(row)
 
 
 def _row(session_id: str, step: Step, wasted: int) -> StepRow:

@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
+from typing import Annotated
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from reinlog.budget.prices import OwnPrice, Price, find_tariff
 from reinlog.events import CallStatus, Usage
@@ -13,6 +14,9 @@ from reinlog.loop.guard import canonical, without_arguments
 from reinlog.text import one_line
 
 EMBEDDING = "embedding"  # the thread of such calls, which have no context
+MAX_TOKENS = 10**10  # of one kind, in one call
+LATEST_MS = 10**13  # the year 2286
+Tokens = Annotated[int, Meta(ge=0, le=MAX_TOKENS)]
 _PREVIEW = 120
 _QUARTER_HOUR_MS = 900_000  # no price changes within one
 

@@ -3,6 +3,9 @@
 import asyncio
 import re
 
+import msgspec
+from msgspec import Raw
+
 from reinlog.budget.bounds import PromptSize
 from reinlog.budget.ledger import MIN_MAX_TOKENS, Caps, Ledger
 from reinlog.budget.money import format_dollars, to_dollars, to_pico
@@ -10,9 +13,10 @@ from reinlog.budget.prices import Price
 from reinlog.errors import ConfigError
 from reinlog.events import ModelFailed, ModelReplied, ModelRequested, encode
 from reinlog.insight.proxy.requests import Body
-from reinlog.models.frames import loads
+from reinlog.models.frames import count
 
 _OLD_GPT = re.compile(r"gpt-3|gpt-4(-|$)")  # these refuse a higher limit
+_MOST_OUTPUT = 10_000_000
 _FOR_AN_HOUR = re.compile(rb'"ttl"\s*:\s*"1h"')
 
 
@@ -30,14 +34,15 @@ class SharedCap:
     async def reserve(
         self, ledger: Ledger, price: Price | None, size: PromptSize, body: Body, data: bytes
     ) -> ModelRequested:
-        wanted = body.max_completion_tokens or body.max_tokens or (4096 if _OLD_GPT.match(body.model) else 16_000)
+        limits = [limit for limit in (body.max_completion_tokens, body.max_tokens) if limit and limit > 0]
+        wanted = min(max(limits, default=4096 if _OLD_GPT.match(body.model) else 16_000), _MOST_OUTPUT)
         if self.is_set and price is None:
             raise ConfigError(f"the model {body.model!r}, whose price is not known; give it with --prices")
         if price and self.is_set and _FOR_AN_HOUR.search(data):
             price = Price(
                 tuple(rates._replace(cache_write=rates.cache_write_1h) for rates in price.tiers), price.thresholds
             )
-        least = min(wanted, MIN_MAX_TOKENS + int((body.thinking or {}).get("budget_tokens") or 0))
+        least = min(wanted, MIN_MAX_TOKENS + count((body.thinking or {}).get("budget_tokens")))
         while True:
             lefts = [room.left for room in ledger.rooms(Caps(session=self._per_session), priced=True)]
             lefts += [] if self._total is None else [self._total - self._spent - self._held]
@@ -59,10 +64,13 @@ class SharedCap:
         self._settled = asyncio.Event()
 
 
-def with_limit(data: bytes, body: Body, max_tokens: int) -> bytes:
+def with_limit(format: str, data: bytes, body: Body, max_tokens: int) -> bytes:
     """The request as it came, unless its limit on output is missing or has to be lower."""
-    given = {name: limit for name in ("max_tokens", "max_completion_tokens") if (limit := getattr(body, name))}
-    if given and max(given.values()) <= max_tokens:
+    names = [name for name in ("max_tokens", "max_completion_tokens") if getattr(body, name) is not None]
+    least = (
+        0 if format == "anthropic" else 1
+    )  # there 0 only warms the cache; elsewhere it can mean no limit, as -1 does
+    if not (unfit := [name for name in names if not least <= getattr(body, name) <= max_tokens]) and names:
         return data
     new_name = "max_completion_tokens" if re.match(r"gpt-|o\d", body.model) else "max_tokens"
-    return encode(loads(data) | dict.fromkeys(given or [new_name], max_tokens))
+    return encode(msgspec.json.decode(data, type=dict[str, Raw]) | dict.fromkeys(unfit or [new_name], max_tokens))

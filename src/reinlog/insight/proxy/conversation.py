@@ -1,6 +1,7 @@
 """One client's conversation, of which only what is new in a request is recorded."""
 
 from itertools import zip_longest
+from typing import Any
 
 from msgspec import Raw
 
@@ -35,6 +36,9 @@ class Conversation:
         self._counted: PromptSize | None = None
         self._counted_hashes: list[int] = []
 
+    def redacted(self, value: Any) -> Any:
+        return loads(self.session.redact(ev.encode(value).decode()))
+
     def gists_of(self, messages: list[Raw]) -> tuple[list[int], list[int]]:
         """With their hashes. Most of a request is byte for byte the last one, and needs no decoding."""
         hashes, known = [hash(bytes(raw)) for raw in messages], dict(zip(self._hashes, self._gists, strict=False))
@@ -54,8 +58,7 @@ class Conversation:
         head = hash((body.model, *map(bytes, (body.system, body.tools, *system))))
         if head != self._head:
             self._head, self._counted, definition = head, None, definition_of(format, body, system)
-            tools = loads(session.redact(ev.encode(definition.tools).decode()))
-            definition = ev.Definition(definition.model, session.redact(definition.system), tools)
+            definition = ev.Definition(*self.redacted([definition.model, definition.system, definition.tools]))
             if definition != state.history.definition:
                 session.record(ev.GenerationStarted("definition" if state.history.definition else "start", definition))
 
@@ -122,6 +125,9 @@ class Conversation:
         self._counted = None if reply.estimated else PromptSize(tokens, tokens)
         self._sent_ids, self._counted_hashes, self.keys = sent_ids, self._hashes, list({*self._gists[-1:], echo})
         self._gists = [*self._gists, echo]
+        state = self.session.state
+        for texts in (state.history.items, state.results, state.prompt.results):
+            texts.clear()  # the client keeps the history, and thousands of conversations are remembered here
 
 
 def echo_of(content: list[ev.Json]) -> tuple[list[str], int]:

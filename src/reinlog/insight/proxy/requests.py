@@ -4,10 +4,10 @@ import base64
 import re
 from collections.abc import Iterator
 from hashlib import sha256
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Meta, Raw, Struct
 
 from reinlog.budget.bounds import media_bound
 from reinlog.errors import ConfigError
@@ -16,6 +16,7 @@ from reinlog.loop.guard import canonical
 from reinlog.models.frames import loads, parse_arguments
 from reinlog.tools.attachments import prepare
 
+MAX_MESSAGES = 100_000  # as at Anthropic
 _LARGEST_IMAGE = Media("", "", pixels=2600 * 2600)
 _SYSTEM_ROLES = ("system", "developer")
 _DATA = re.compile(r"data:([\w/+.-]+);base64,")
@@ -24,8 +25,8 @@ _DATA = re.compile(r"data:([\w/+.-]+);base64,")
 class Body(Struct):
     """The long parts stay undecoded."""
 
-    model: str
-    messages: list[Raw]
+    model: Annotated[str, Meta(max_length=1_000)]
+    messages: Annotated[list[Raw], Meta(max_length=MAX_MESSAGES)]
     system: Raw = Raw(b"null")
     tools: Raw = Raw(b"null")
     max_tokens: int | None = None
@@ -37,6 +38,9 @@ class Body(Struct):
     mcp_servers: Any = None
     web_search_options: Any = None
     plugins: Any = None
+    fallbacks: Any = None
+    models: Any = None  # OpenRouter's fallbacks
+    modalities: list[str] | None = None
     context_management: Json | None = None
 
 
@@ -138,13 +142,15 @@ def definition_of(format: str, body: Body, system_messages: list[Raw]) -> Defini
 
 def unbounded_part(body: Body, definition: Definition) -> str | None:
     """What in the request has a cost that cannot be known beforehand."""
-    own_kinds = ("bash_", "text_editor_", "computer_", "memory_")  # defined by the provider, but run by the client
+    own_kinds = ("custom", "bash_", "text_editor_", "computer_", "memory_")  # the client runs these
     for tool in definition.tools:
         if "input_schema" not in tool and not str(tool.get("type")).startswith(own_kinds):
             return f"the provider-side tool {tool.get('type')!r}"
     special = {
         "mcp_servers": body.mcp_servers,
         "web search": body.web_search_options is not None or body.plugins,
+        "fallback models": body.fallbacks or body.models,
+        "output other than text": set(body.modalities or ()) - {"text"},
         "more than one choice": (body.n or 1) > 1,
         "a dearer speed or service tier": body.speed == "fast" or body.service_tier in ("priority", "fast"),
         "provider-side compaction": b"compact_" in encode(body.context_management),
@@ -181,4 +187,5 @@ def _media(blocks: list[Json]) -> Iterator[tuple[str, Json]]:
             yield from _media(_blocks(block.get("content")))
         elif kind in ("image", "document", "image_url", "file"):
             source = block.get("source") or block[kind]
-            yield kind, {"url": source} if isinstance(source, str) else source
+            yield kind, (source := {"url": source} if isinstance(source, str) else source)
+            yield from _media(_blocks(source.get("content")))  # a document that is made of blocks

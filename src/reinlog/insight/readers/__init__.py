@@ -8,7 +8,7 @@ from pathlib import Path
 from reinlog.errors import ConfigError
 from reinlog.insight import export
 from reinlog.insight.readers import journal, recorder
-from reinlog.insight.readers.claude_code import read_transcripts
+from reinlog.insight.readers.transcripts import read_transcripts
 from reinlog.insight.trace import Reading, Trace
 
 _SNIFF_BYTES = 1 << 20
@@ -51,7 +51,7 @@ def read_path(path: Path, reading: Reading) -> Iterator[Trace]:
 
 def _json_files(folder: Path) -> list[Path]:
     names = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
-    return sorted(file for file in names if file.suffix in (".json", ".jsonl"))
+    return sorted(file for file in names if file.suffix in (".json", ".jsonl") and not file.is_fifo())
 
 
 def _kind(start: bytes) -> str | None:

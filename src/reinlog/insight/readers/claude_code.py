@@ -1,6 +1,6 @@
-"""Claude Code's transcripts. One reply spans several lines, and a resumed session repeats earlier ones."""
+"""One of Claude Code's transcripts. A reply spans several lines."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
@@ -10,10 +10,13 @@ import msgspec
 from msgspec import Raw, Struct
 
 from reinlog.events import Usage, encode
-from reinlog.insight.trace import Reading, Step, ToolUse, Trace
+from reinlog.insight.json_size import has_too_many_values
+from reinlog.insight.trace import LATEST_MS, Step, Tokens, ToolUse, Trace
 from reinlog.models.frames import loads
+from reinlog.text import well_formed
 
-_CHUNK_BYTES = 1 << 20
+MAX_LINE_BYTES = 128 << 20
+_CHUNK_BYTES = 1 << 18
 _WITHOUT_COST = {"summary", "system", "progress", "queue-operation", "file-history-snapshot", "attachment"}
 _WITHOUT_COST |= {"last-prompt", "permission-mode", "custom-title", "ai-title", "agent-name", "tag", "pr-link"}
 _READERS = ("Read", "Grep", "Glob", "LS", "WebFetch", "WebSearch", "NotebookRead")
@@ -32,20 +35,21 @@ class _Block(Struct, gc=False):
 
 
 class _CacheWrites(Struct, gc=False):
-    ephemeral_1h_input_tokens: int | None = None
+    ephemeral_1h_input_tokens: Tokens | None = None
 
 
 class _ServerTools(Struct, gc=False):
-    web_search_requests: int | None = None
+    web_search_requests: Tokens | None = None
 
 
 class _Usage(Struct, gc=False):
-    input_tokens: int = 0
-    output_tokens: int = 0
-    cache_read_input_tokens: int | None = None
-    cache_creation_input_tokens: int | None = None
+    input_tokens: Tokens = 0
+    output_tokens: Tokens = 0
+    cache_read_input_tokens: Tokens | None = None
+    cache_creation_input_tokens: Tokens | None = None
     cache_creation: _CacheWrites | None = None
     server_tool_use: _ServerTools | None = None
+    speed: str | None = None
 
 
 class _Message(Struct, gc=False):
@@ -71,39 +75,50 @@ class _Record(Struct, gc=False, rename="camel"):
 _decoder = msgspec.json.Decoder(_Record)
 
 
-def _records(path: Path, reading: Reading) -> Iterator[_Record]:
+class Found(Struct):
+    """What one file holds."""
+
+    traces: dict[str, Trace] = {}  # without their steps
+    replies: list[tuple[str, str, Step, bool]] = []  # its id, its session's, and whether it was in fast mode
+    skipped: dict[str, int] = {}
+
+
+def _records(path: Path, skipped: Counter[str]) -> Iterator[_Record]:
     with open(path, "rb") as file:
         while chunk := file.read(_CHUNK_BYTES):
-            chunk += file.readline()
+            rest = file.readline(MAX_LINE_BYTES)
+            if len(rest) == MAX_LINE_BYTES or has_too_many_values(rest):
+                skipped["lines that are too large"] += 1
+                while rest and not rest.endswith(b"\n"):
+                    rest = file.readline(_CHUNK_BYTES)
+                chunk, rest = chunk[: chunk.rfind(b"\n") + 1], b""
             try:
-                yield from _decoder.decode_lines(chunk)
+                yield from _decoder.decode_lines(chunk := chunk + rest)
             except (ValueError, RecursionError):
-                yield from _one_by_one(chunk, reading)
+                yield from _one_by_one(chunk, skipped)
 
 
-def _one_by_one(chunk: bytes, reading: Reading) -> Iterator[_Record]:
+def _one_by_one(chunk: bytes, skipped: Counter[str]) -> Iterator[_Record]:
     for line in filter(bytes.strip, chunk.removeprefix(b"\xef\xbb\xbf").split(b"\n")):
         try:
             yield _decoder.decode(encode(loads(line)))  # `loads` mends the half characters that shortened text ends in
         except msgspec.ValidationError:
-            reading.skipped["unknown records"] += 1
+            skipped["unknown records"] += 1
         except (ValueError, RecursionError):
-            reading.skipped["unreadable lines"] += 1
+            skipped["unreadable lines"] += 1
 
 
-def read_transcripts(files: list[Path], reading: Reading) -> Iterator[Trace]:
-    sessions: dict[str, Trace] = {}
-    replies: dict[str, Step] = {}
-    for path in files:
-        reader = _File(path, sessions, replies, reading)
-        for record in _records(path, reading):
-            reader.add(record)
-    for trace in sessions.values():
-        trace.steps.sort(key=lambda step: step.at)
-        for number, step in enumerate(trace.steps, 1):
-            step.number = number
-            step.cost = 0 if step.error else reading.cost(step.model, step.at, step.usage)
-        yield trace
+def read_file(detailed: bool, path: Path) -> Found:
+    reader = _File(well_formed(path.stem), detailed)
+    try:
+        for record in _records(path, reader.skipped):
+            try:
+                reader.add(record)
+            except (ValueError, OverflowError, RecursionError):  # in a part that was left undecoded, or in its time
+                reader.skipped["unreadable lines"] += 1
+    except OSError:
+        reader.skipped["files that cannot be read"] += 1
+    return Found(reader.traces, reader.replies, reader.skipped)
 
 
 class _Thread:
@@ -113,11 +128,14 @@ class _Thread:
 
 
 class _File:
-    def __init__(self, path: Path, sessions: dict[str, Trace], replies: dict[str, Step], reading: Reading) -> None:
-        self._name, self._sessions, self._replies, self._reading = path.stem, sessions, replies, reading
+    def __init__(self, name: str, detailed: bool) -> None:
+        self._name, self._detailed = name, detailed
+        self.traces: dict[str, Trace] = {}
+        self.replies: list[tuple[str, str, Step, bool]] = []
+        self.skipped: Counter[str] = Counter()
         self._threads: defaultdict[str, _Thread] = defaultdict(_Thread)
         self._calls: dict[str, tuple[ToolUse, Any]] = {}
-        self._own: dict[str, int] = {}  # replies that first appear in this file, with when each was asked for
+        self._steps: dict[str, tuple[Step, int]] = {}  # with when each was asked for
         self._at = 0
 
     def add(self, record: _Record) -> None:
@@ -125,48 +143,46 @@ class _File:
         if kind == "assistant" and message:
             self._assistant(record, message)
         elif kind == "user" and message:
-            if self._reading.detailed:
+            if self._detailed:
                 self._user(record, message)
         elif record.subtype == "compact_boundary":
             self._threads[_thread_of(record)].compacted = True
         elif kind not in _WITHOUT_COST:
-            self._reading.skipped["unknown records"] += 1
+            self.skipped["unknown records"] += 1
 
     def _trace(self, record: _Record) -> Trace:
         session_id = record.session_id or self._name
-        if (trace := self._sessions.get(session_id)) is None:
+        if (trace := self.traces.get(session_id)) is None:
             project = record.cwd.replace("\\", "/").rstrip("/").rpartition("/")[2]
-            trace = self._sessions[session_id] = Trace(session_id, project or "claude-code")
+            trace = self.traces[session_id] = Trace(session_id, project or "claude-code")
         return trace
 
     def _time(self, record: _Record) -> int:
-        self._at = int(record.timestamp.timestamp() * 1000) if record.timestamp else self._at
+        if record.timestamp and 0 <= (at := int(record.timestamp.timestamp() * 1000)) < LATEST_MS:
+            self._at = at
         return self._at
 
     def _assistant(self, record: _Record, message: _Message) -> None:
         if (usage := message.usage) is None or (message.model == "<synthetic>" and not record.is_api_error_message):
             return
-        if (step := self._replies.get(message.id)) is None:
+        if message.id and message.id in self._steps:
+            step, asked_at = self._steps[message.id]
+            step.usage = _usage(usage) if usage.output_tokens > step.usage.output else step.usage
+        else:
             name = _thread_of(record)
             thread = self._threads[name]
             step = Step(0, self._time(record), message.model, _usage(usage), None, thread=name, prompt=thread.prompts)
-            step.compacted, thread.compacted = thread.compacted, False
+            step.compacted, thread.compacted, asked_at = thread.compacted, False, thread.asked_at
             step.error = (_text(message.content) or "API error") if record.is_api_error_message else ""
-            self._trace(record).steps.append(step)
-            if message.id:
-                self._replies[message.id] = step
-            self._own[message.id] = thread.asked_at
-        elif usage.output_tokens > step.usage.output:
-            step.usage = _usage(usage)
-        if message.id not in self._own:
-            return
+            self.replies.append((message.id, self._trace(record).session_id, step, usage.speed == "fast"))
+            self._steps[message.id] = step, asked_at
         step.stop_reason = message.stop_reason or step.stop_reason
-        if asked_at := self._own[message.id]:
+        if asked_at:
             step.latency_ms = max(0, self._time(record) - asked_at)
         for block in () if isinstance(message.content, str) else message.content:
             if block.type == "tool_use" and block.id not in self._calls:
-                arguments = loads(bytes(block.input)) if self._reading.detailed else None
-                use = ToolUse.of(block.name, arguments) if self._reading.detailed else ToolUse(block.name)
+                arguments = loads(bytes(block.input)) if self._detailed else None
+                use = ToolUse.of(block.name, arguments) if self._detailed else ToolUse(block.name)
                 use.only_reads, step.stop_reason = block.name in _READERS, "tool_use"
                 step.tools.append(use)
                 self._calls[block.id] = use, arguments
