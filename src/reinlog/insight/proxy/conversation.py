@@ -1,5 +1,6 @@
 """One client's conversation, of which only what is new in a request is recorded."""
 
+import asyncio
 from itertools import zip_longest
 from typing import Any
 
@@ -8,6 +9,7 @@ from msgspec import Raw
 from reinlog import events as ev
 from reinlog.budget.bounds import PromptSize, prompt_size
 from reinlog.insight.proxy.requests import (
+    MAY_HOLD_MEDIA,
     Body,
     Message,
     definition_of,
@@ -105,15 +107,15 @@ class Conversation:
                 ev.Notice("hook", session.redact(text)) if has_results else ev.UserMessage(session.redact(text))
             )
 
-    def size(self, body: Body, body_bytes: int, *, exact: bool) -> PromptSize:
+    async def size(self, body: Body, body_bytes: int, *, exact: bool) -> PromptSize:
         """`exact` also reads images and documents, and raises ConfigError for those that cannot be bounded."""
         messages, new_bytes, media_tokens = body.messages, body_bytes, 0
         if self._counted:  # the provider has counted the head, and the messages that are byte for byte as they were
             sent = zip_longest(split_system(body)[1], self._hashes, self._counted_hashes)
             messages = [raw for raw, now, counted in sent if raw is not None and now != counted]
             new_bytes += sum(map(len, messages)) - sum(map(len, (body.system, body.tools, *body.messages)))
-        for raw in messages if exact else ():
-            size, tokens = media_in(raw, body.model)
+        for raw in filter(MAY_HOLD_MEDIA.search, messages if exact else ()):
+            size, tokens = await asyncio.to_thread(media_in, raw, body.model)  # a long PDF takes seconds
             new_bytes, media_tokens = new_bytes - size, media_tokens + tokens
         return prompt_size(self._counted or PromptSize(0, 0), new_bytes, media_tokens)
 

@@ -17,6 +17,7 @@ from reinlog.models.frames import loads, parse_arguments
 from reinlog.tools.attachments import prepare
 
 MAX_MESSAGES = 100_000  # as at Anthropic
+MAY_HOLD_MEDIA = re.compile(rb'"(image|image_url|document|file)"')
 _LARGEST_IMAGE = Media("", "", pixels=2600 * 2600)
 _SYSTEM_ROLES = ("system", "developer")
 _DATA = re.compile(r"data:([\w/+.-]+);base64,")
@@ -164,15 +165,14 @@ def media_in(raw: Raw, model: str) -> tuple[int, int]:
     Raises ConfigError for one that the provider would have to fetch.
     """
     size = tokens = 0
-    if re.search(rb'"(image|image_url|document|file)"', raw):
-        for kind, source in _media(Message(raw).blocks):
-            inline = _DATA.match(url := str(source.get("url") or source.get("file_data") or ""))
-            data = source.get("data") if source.get("type") == "base64" else url[inline.end() :] if inline else None
-            if data is None and source.get("type") not in ("text", "content"):
-                raise ConfigError("a file by URL or id")
-            if data:
-                ((media, _),) = [(_LARGEST_IMAGE, b"")] if "image" in kind else _documents(base64.b64decode(data))
-                size, tokens = size + len(data), tokens + media_bound(media, model)
+    for kind, source in _media(Message(raw).blocks):
+        inline = _DATA.match(url := str(source.get("url") or source.get("file_data") or ""))
+        data = source.get("data") if source.get("type") == "base64" else url[inline.end() :] if inline else None
+        if data is None and source.get("type") not in ("text", "content"):
+            raise ConfigError("a file by URL or id")
+        if data:
+            ((media, _),) = [(_LARGEST_IMAGE, b"")] if "image" in kind else _documents(base64.b64decode(data))
+            size, tokens = size + len(data), tokens + media_bound(media, model)
     return size, tokens
 
 

@@ -134,7 +134,7 @@ class Proxy:
         assert state.history.definition is not None
         if cap.is_set and (part := unbounded_part(body, state.history.definition)):
             raise ConfigError(part)
-        size, price = conversation.size(body, len(data), exact=cap.is_set), tariff.now()
+        size, price = await conversation.size(body, len(data), exact=cap.is_set), tariff.now()
         reserved = await cap.reserve(state.ledger, price, size, body, data)
         conversation.session.record(reserved)
 

@@ -162,10 +162,11 @@ async def add_files(
     intake = _Intake(space, known, metadata, report)
     batches = intake.batches(list(files.values()), await writer.batch_size())
     with closing(intake.reader):
-        while batch := await asyncio.to_thread(next, batches, None):
-            await writer.write(batch)
+        batch = await asyncio.to_thread(next, batches, None)
+        while batch:
             if progress:
                 progress(intake.done, len(files))
+            batch, _ = await asyncio.gather(asyncio.to_thread(next, batches, None), writer.write(batch))
     if gone := await asyncio.to_thread(lambda: list(_gone(tops, home, unseen))):
         await writer.write(Batch(space.namespace, {space.owner: []}, {file.origin: "" for file in gone}))
         report.removed = [file.source for file in gone]

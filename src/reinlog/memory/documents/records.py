@@ -1,7 +1,6 @@
 """CSV and JSON: a passage for each row or record, with every value beside its name."""
 
 import csv
-import io
 import json
 import re
 from collections import Counter
@@ -14,6 +13,7 @@ from reinlog.memory.json_values import normalised
 from reinlog.text import one_line
 
 _SAMPLE_ROWS = 200
+_LINE = re.compile(r".*\n|.+")
 _STATED_DELIMITER = re.compile(r'\A"?sep=(.)"?\n')
 
 
@@ -29,7 +29,8 @@ def read_csv(text: str) -> Iterator[Passage]:
 
 
 def _rows(text: str, delimiter: str, *, strict: bool = False) -> Iterator[list[str]]:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strict)
+    lines = (line[0] for line in _LINE.finditer(text))  # a StringIO would copy it all, at four bytes a character
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
     try:
         yield from filter(any, ([cell.strip() for cell in row] for row in reader))
     except csv.Error as error:
