@@ -4,17 +4,19 @@ import itertools
 import json
 import random
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import genai_prices
 import pytest
 from double import Refuse, Say, use
-from helpers import ROOT, SHARED, lookup, needs_shared, trace_of
+from helpers import ROOT, SHARED, lookup, needs_shared, refusal_under_memory_cap, trace_of
 from pydantic import BaseModel
 
 from reinlog import ConfigError, ToolError, tool
 from reinlog.budget.prices import find_tariff
-from reinlog.events import Usage
+from reinlog.events import Usage, encode
 from reinlog.insight.analysis import analyze
 from reinlog.insight.costs import spend_in, tabulate
 from reinlog.insight.readers import read_path
@@ -377,3 +379,48 @@ def test_an_export_with_sorted_keys_reads_the_same(cli, tmp_path):
     lines = [json.dumps(json.loads(line), sort_keys=True) for line in original.read_text().splitlines()]
     (tmp_path / "sorted.jsonl").write_text("\n".join(lines))
     assert cli("cost", "sorted.jsonl", "--csv").stdout == cli("cost", str(original), "--csv").stdout != ""
+
+
+def test_transcripts_read_by_several_processes_give_the_same_report():
+    save("p/c1.jsonl", transcript())
+    save("p/c1/subagents/agent-1.jsonl", transcript(sidechain=True, first=4))
+    save("p/resumed.jsonl", [*transcript("c2", first=6), {"type": "hologram"}])
+    script = "import reinlog.insight.readers.transcripts as t, reinlog.cli as c; t._PARALLEL_FROM_BYTES = 0; c.main()"
+    printed = subprocess.check_output([sys.executable, "-c", script, "analyze", "p", "--json"])
+    assert json.loads(printed) == json.loads(encode(report_on("p")))
+
+
+def test_a_line_past_a_limit_is_skipped_and_the_rest_count(monkeypatch):
+    monkeypatch.setattr("reinlog.insight.readers.claude_code.MAX_LINE_BYTES", 1 << 20)
+    records = list(transcript())
+    save("c.jsonl", [*records[:4], {"type": "progress", "data": "x" * (2 << 20)}, *records[4:]])
+    with open("c.jsonl", "a") as file:
+        file.write('{"type": "user", "data": ' + "[" * 100_000)
+    analysis = report_on("c.jsonl")
+    assert analysis.skipped == {"lines that are too large": 1, "unreadable lines": 1}
+    assert analysis.total_cost_usd == pytest.approx(4 * REPLY)
+
+
+def test_a_recorder_file_past_its_limit_is_refused():
+    Path("r.json").write_text('{"session_id": "r", "steps": [' + "[]," * 6_000_000)
+    code = """
+        from reinlog.cli.analyze import analyze
+        await asyncio.to_thread(analyze, "r.json", model="gpt-4o")
+    """
+    assert "Split it" in refusal_under_memory_cap(code, 400)
+
+
+def test_fast_mode_is_said_to_be_left_out():
+    Path("c.jsonl").write_text(
+        "\n".join(map(json.dumps, transcript())).replace('"usage": {', '"usage": {"speed": "fast", ')
+    )
+    assert report_on("c.jsonl").skipped == {"surcharges for fast mode": 4}
+
+
+@pytest.mark.parametrize("edit", [{"at": 2**63}, {"cost_usd": "NaN"}, {"cost_usd": "-1"}, {"duration_ms": 10**400}])
+def test_an_exported_step_with_an_impossible_number_is_skipped(edit):
+    records = list(map(json.loads, LOOP.read_text().splitlines()))
+    next(record for record in records if record["type"] == "model_replied").update(edit)
+    save("e.jsonl", records)
+    analysis = report_on("e.jsonl")
+    assert (analysis.skipped, len(analysis.steps)) == ({"unreadable lines": 1}, len(report_on(LOOP).steps) - 1)

@@ -2,16 +2,20 @@
 
 import io
 import json
+import os
 import shutil
 import unicodedata
 import zipfile
 from pathlib import Path
 
 import pytest
-from helpers import REMOTE, texts_in
+from helpers import REMOTE, refusal_under_memory_cap, texts_in
 from test_attachments import locked_pdf, picture
 
+from reinlog import ConfigError, EmbeddingError
 from reinlog.memory.documents.formats import READERS
+from reinlog.memory.documents.reading import parse
+from reinlog.memory.importing import import_export
 
 CSV = 'Mã,Tên,Giá\nA1,"Áo, trắng","1,5"\nA2,Quần,2\n'
 ROWS = ["Mã: A1; Tên: Áo, trắng; Giá: 1,5", "Mã: A2; Tên: Quần; Giá: 2"]
@@ -188,3 +192,96 @@ def test_an_export_of_everyone_imports_as_it_was(cli):
     assert cli("memory", "export", "--all-users", "--store", "new/").stdout == exported
     assert [hit["text"] for hit in json.loads(cli("memory", "list", "--json", "--store", "new/").stdout)] == ["for all"]
     assert "replaced" in cli("memory", "list", "--history", first, "--user", "u").stdout
+
+
+def test_a_heading_may_be_missing_above_row_labels():
+    assert read(".csv", ",Tên\n0,An\n1,Bình\n") == [("0; Tên: An", {"record": 1}), ("1; Tên: Bình", {"record": 2})]
+
+
+def test_text_with_no_breaks_is_cut_in_stretches_and_none_is_lost():
+    words = [f"w{n}" for n in range(20_000)]
+    assert {word for text, _ in read(".txt", " ".join(words)) for word in text.split()} == set(words)
+
+
+async def test_a_large_file_that_is_interrupted_loses_nothing_and_pays_for_nothing_twice(make_memory, provider):
+    def rows(price):
+        return [f"Mã: {n}; Giá: {price}" for n in range(250)]
+
+    async def add(price, faults=()):
+        Path("a.csv").write_text("Mã,Giá\n" + "".join(f"{n},{price}\n" for n in range(250)))
+        provider.embeddings.faults = list(faults)
+        return await memory.add_files("a.csv")
+
+    memory = make_memory(embedder=REMOTE)
+    await add(1)
+    for broken_off, then in ((2, 1), (3, 3)):
+        provider.embeddings.requests.clear()
+        with pytest.raises(EmbeddingError):
+            await add(broken_off, [None, 401])
+        assert set(await texts_in(memory)) > set(rows(1))
+        assert ((await add(then)).added, await texts_in(memory)) == (["a.csv"], rows(then))
+    assert (len(provider.embeddings.texts), (await add(3)).unchanged) == (250, ["a.csv"])
+
+
+async def test_a_file_takes_over_its_passages_from_an_import(make_memory):
+    Path("a.txt").write_text("old")
+    first, second = make_memory("first"), make_memory("second")
+    await first.add_files("a.txt")
+    await second.add_many([item async for item in first.export()])
+    await second.add_files("a.txt")
+    Path("a.txt").write_text("new")
+    await second.add_files("a.txt")
+    assert await texts_in(second) == ["new"]
+
+
+async def test_a_file_past_a_limit_is_refused_and_what_memory_had_of_it_stays(make_memory, monkeypatch):
+    monkeypatch.setattr("reinlog.memory.documents.reading.SECONDS_PER_MB", 0.7)
+    with zipfile.ZipFile(packed := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("word/document.xml", bytes(51 << 20))
+    past = {
+        "bomb.docx": (packed.getvalue(), "unpacks to over 50 MB"),
+        "deep.json": (b"[" * 101 + b"]" * 101, "nested more than 100"),
+        "deeper.jsonl": (b"[" * 100_000, "nested too deeply"),
+        "huge.txt": (b"", "larger than 100 MB"),
+        "slow.html": (b"<ol>" + b"<li>a</li>" * 50_000, "takes over 0.7 seconds"),
+    }
+    memory, _ = make_memory(), Path("slow.html").write_text("as it was")
+    await memory.add_files("slow.html")
+    for name, (data, _) in past.items():
+        Path(name).write_bytes(data)
+    os.truncate("huge.txt", 101 << 20)
+    Path("z.csv").write_text("a,b\n1," + "long " * 30_000)
+    report = await memory.add_files(*past, "z.csv")
+    assert [name for name, (_, words) in past.items() if words not in report.failed[name]] == []
+    assert (report.added, (await texts_in(memory))[0]) == (["z.csv"], "as it was")
+
+
+def test_a_file_that_needs_too_much_memory_does_not_take_it_from_the_program():
+    Path("wide.md").write_text(f"|{'h' * 400_000}|\n|-|\n" + "|1|\n" * 10_000)
+    code = """
+        report = await reinlog.Memory(embedder="none").add_files("wide.md")
+        raise reinlog.ConfigError(report.failed["wide.md"])
+    """
+    assert "of memory" in refusal_under_memory_cap(code, 512)
+
+
+def test_a_file_makes_only_so_many_passages(monkeypatch):
+    monkeypatch.setattr("reinlog.memory.documents.reading.MAX_PASSAGES", 1)
+    assert "over 1 passages" in parse(".csv", CSV.encode())
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ('{"text": ""}', "line 3: its text is missing"),
+        ('{"text": "x", "user": ["u"]}', "line 3, is not an item"),
+        ('{"text": "x", "a": ' + "[" * 100_000, "line 3, is not an item"),
+        ("x" * (3 << 20), "line 3, is longer than 2 MB"),
+    ],
+    ids=["blank", "user", "deep", "long"],
+)
+async def test_an_import_names_the_line_that_is_wrong_and_adds_nothing(line, words, make_memory):
+    Path("m.jsonl").write_text('\ufeff{"text": "fine"}\r\n\r\n' + line)
+    with pytest.raises(ConfigError, match=words):
+        await import_export(memory := make_memory(), Path("m.jsonl"), print)
+    assert await texts_in(memory) == []

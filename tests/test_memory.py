@@ -58,7 +58,12 @@ async def test_reading_an_empty_memory_finds_nothing_and_makes_no_store(make_mem
         ({"text": "x", "metadata": [1]}, "must be a dict"),
         ({"text": "x", "owner": object()}, "Item 2"),
         ({"text": "x", "id": "a\nb"}, "printable"),
+        ({"text": "x", "id": "ữ" * 400}, "1,000 bytes"),
+        ({"text": "x", "deep": json.loads("[" * 100 + "]" * 100)}, "nested more than 100"),
+        ({"text": "x", "long": "x" * 100_000}, "metadata has over"),
         ({"text": "x", "vector": [float("nan")]}, "finite"),
+        ({"text": "x", "vector": [1e300]}, "finite"),
+        ({"text": "x", "vector": [1] * 16_001}, "up to 16,000"),
         ({"text": "x", "replaces": "nothing"}, "not in this memory"),
     ],
 )
@@ -317,3 +322,39 @@ async def test_a_deletion_by_another_process_is_seen_by_the_next_search(make_mem
     assert cli("memory", "forget", "a").stdout == "Deleted 1 item.\n"
     assert await found(memory, "doi tra") == []
     assert cli("memory", "forget", "a").returncode == 1
+
+
+async def test_a_tone_mark_after_a_line_break_stays_apart_from_its_escape(make_memory):
+    memory, note = make_memory(), "a\n\u0303"
+    await memory.add("áo", id="1", note=note)
+    assert [hit.metadata for hit in await memory.search("ao", where={"note": note})] == [{"note": note}]
+
+
+@pytest.mark.parametrize(
+    ("where", "words"),
+    [
+        ({"$or": [{"a": n} for n in range(1001)]}, "over 1,000 conditions"),
+        ({"a": {"$in": ["x" * 1000] * 5000}}, "larger than 4 MB"),
+        (json.loads('{"$and": [' * 51 + "{}" + "]}" * 51), "nested more than 100"),
+    ],
+)
+async def test_a_filter_has_limits(where, words, make_memory):
+    with pytest.raises(ConfigError, match=words):
+        await make_memory().search("x", where=where)
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "postgres"])
+async def test_all_users_of_one_namespace_at_once(kind, new_store, make_memory, monkeypatch):
+    monkeypatch.setattr("reinlog.memory.shelf.sql._PAGE", 2)
+    store = new_store(kind)
+    memory, other, watcher = (make_memory(name, store=store) for name in ("shop", "other", "shop"))
+    for view in [view for one in ("a", "b", None) for view in (memory.for_user(one), other.for_user(one))] + [memory]:
+        await view.add_many({"id": name, "text": "áo", "source": name} for name in "xyz")
+    owners = [item.get("user", "shared") async for item in memory.export(all_users=True)]
+    assert owners == [owner for owner in ("a", "b", "", "shared") for _ in range(3)]
+    assert len(await found(watcher.for_user("b"), "ao", 9)) == 6
+    assert (await memory.delete("x", all_users=True), await memory.delete(source="y", all_users=True)) == (4, 4)
+    assert await found(watcher.for_user("b"), "ao", 9) == ["z", "z"]
+    assert (await memory.clear(all_users=True), await memory.users(), await other.clear(all_users=True)) == (4, [], 9)
+    with pytest.raises(ConfigError, match="not both"):
+        await memory.for_user("a").clear(all_users=True)

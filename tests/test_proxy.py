@@ -1,5 +1,6 @@
 import asyncio
 import base64
+import gzip
 import io
 import itertools
 import json
@@ -215,6 +216,16 @@ async def test_under_a_cap_what_cannot_be_bounded_is_refused_and_a_missing_limit
         HELLO | {"tools": [search]},
         HELLO | {"model": "house"},
         HELLO | {"n": 3},
+        HELLO | {"fallbacks": [{"model": "claude-opus-5-5"}]},
+        HELLO | {"modalities": ["text", "audio"]},
+        chat(
+            [
+                {
+                    "type": "document",
+                    "source": {"type": "content", "content": [{"type": "image", "source": {"url": "u"}}]},
+                }
+            ]
+        ),
         image({"type": "url", "url": "https://a.example"}),
     ):
         assert (await proxy.post(body))[0] == 402
@@ -319,3 +330,38 @@ def test_node_agents_need_only_a_base_url(cli, provider):
     assert json.loads(cli("cost", "--json").stdout)["total_cost_usd"] == float(provider.meter.bill)
     assert b"MARKER" not in Path(".reinlog/journal.db").read_bytes()
     assert "lookup" in cli("show", sessions[0]["session_id"]).stdout
+
+
+@pytest.mark.parametrize(
+    ("route", "given", "sent"), [("messages", 0, 0), ("chat/completions", 0, 16_000), ("chat/completions", -1, 16_000)]
+)
+async def test_under_a_cap_a_limit_that_means_none_is_set(route, given, sent, proxy, provider):
+    provider.strict, provider.script = False, [Raw("{}", 400, "application/json")]
+    await proxy.start(total=1)
+    await proxy.post(HELLO | {"max_tokens": given}, f"/v1/{route}")
+    assert provider.requests[0]["max_tokens"] == sent
+
+
+async def test_a_request_past_a_limit_is_refused_and_not_sent(proxy, provider, monkeypatch):
+    monkeypatch.setattr("reinlog.insight.proxy.server.MAX_REQUEST_BYTES", 12 << 20)
+    await proxy.start(total=1)
+    packed = {"content-encoding": "gzip"}
+    for body, headers, expected in (
+        (gzip.compress(bytes(13 << 20)), packed, (413, "larger than 12 MB")),
+        (b"not gzip", packed, (400, "cannot be decoded")),
+        (b"[" * 10_000_001, {}, (413, "JSON values")),
+        (b'{"model": "m", "messages": ' + b"[" * 100_000, {}, (400, "cannot read")),
+        (b'{"\xff": 1, "model": "gpt-4o", "messages": [{"role": "user"}]}', {}, (400, "UTF-8")),
+    ):
+        status, answer = await proxy.post(body, **headers)
+        assert (status, expected[1] in json.loads(answer)["error"]["message"]) == (expected[0], True)
+    assert provider.requests == []
+
+
+async def test_a_key_stays_out_of_arguments_that_cannot_be_read(proxy, provider):
+    call = {"id": "c", "function": {"name": "lookup", "arguments": "{" + KEY}}
+    reply = {"choices": [{"message": {"tool_calls": [call]}, "finish_reason": "tool_calls"}]}
+    provider.strict, provider.script = False, [Raw(json.dumps(reply), 200, "application/json")]
+    await proxy.start()
+    await proxy.post(HELLO, "/v1/chat/completions")
+    assert ("{[redacted]" in (recorded := repr(await proxy.sessions())), "MARKER" in recorded) == (True, False)

@@ -1,16 +1,19 @@
 """One contract for every place of vectors: the store itself, a real Chroma server, and both products in a folder."""
 
+import asyncio
+import json
 import os
 import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import pytest
 from double.embeddings import vector_of
 from helpers import REMOTE, found, free_port, serving, texts_in
 
-from reinlog import ConfigError, StoreError
+from reinlog import ConfigError, EmbeddingError, StoreError
 from reinlog.memory.vectors.client import Client
 from reinlog.memory.vectors.protocol import read_place
 
@@ -163,3 +166,48 @@ async def test_a_chroma_collection_is_imported(chroma_url, make_memory, cli):
         1100,
     )
     assert "does not exist" in cli("memory", "import", chroma_url, "--collection", "nope").stderr
+
+
+async def test_a_run_does_not_wait_for_a_database_that_hangs(make_memory, make_agent, monkeypatch):
+    monkeypatch.setattr("reinlog.memory.options.Options.patience", 0.2)
+    monkeypatch.setattr(Client, "call", lambda *_: asyncio.Event().wait())
+    memory = make_memory(embedder=REMOTE, vectors="qdrant:vectors")
+    assert (await make_agent("Noted.", memory=memory).run("I have a dog", user="u")).subtype == "success"
+    assert await texts_in(memory.for_user("u")) == ["I have a dog", "Noted."]
+
+
+async def test_long_vectors_are_sent_in_requests_that_a_server_takes(make_memory, monkeypatch):
+    sizes = []
+    monkeypatch.setattr(
+        "reinlog.memory.vectors.qdrant.Qdrant.put", lambda *sent: sizes.append(len(json.dumps(sent[-1])))
+    )
+    vectors = np.random.default_rng(0).normal(size=(400, 3072))
+    await make_memory(vectors="qdrant:vectors").add_many(
+        {"text": str(n), "vector": one} for n, one in enumerate(vectors)
+    )
+    assert (len(sizes), max(sizes) < 16 << 20) == (3, True)
+
+
+async def test_an_interrupted_switch_of_embedder_leaves_no_old_vectors_behind(make_memory, provider):
+    await (memory := make_memory(embedder=REMOTE, vectors="qdrant:vectors")).add("dog")
+    provider.embeddings.faults = [None, 401]
+    with pytest.raises(EmbeddingError):
+        await make_memory(embedder="openai:text-embedding-3-large").reembed()
+    assert await ask(memory.options.vectors, lambda vectors: vectors._client.get_collections().collections) == []
+
+
+async def test_pgvector_gives_only_a_large_space_a_graph(new_store, postgres_server, make_memory, monkeypatch):
+    monkeypatch.setattr("reinlog.memory.vectors.pgvector._EXACT_UP_TO", 30)
+    memory = make_memory(store=(url := new_store("postgres")))
+    graphs = "SELECT indexrelid FROM pg_index WHERE indisvalid AND pg_get_indexdef(indexrelid) LIKE '%hnsw%'"
+
+    async def graphs_after(view, numbers):
+        await view.add_many({"id": n, "text": "x", "vector": vector_of(str(n))} for n in numbers)
+        return postgres_server.run(graphs, url)
+
+    assert await graphs_after(memory.for_user("u"), range(20)) == await graphs_after(memory, range(20)) == []
+    built = await graphs_after(memory, range(20, 40))
+    assert built == await graphs_after(memory, [40])
+    postgres_server.run(f"UPDATE pg_index SET indisvalid = false WHERE indexrelid = {built[0][0]}", url)  # interrupted
+    assert len(await graphs_after(memory, [41])) == 1
+    assert await found(memory, "", 1, vector=vector_of("41")) == ["41"]

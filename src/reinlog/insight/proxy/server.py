@@ -118,7 +118,11 @@ class Proxy:
             if self._cap.is_set:  # the reservation must outlive a crash
                 tap.fault = ModelFault("fatal", "The store could not be written.")
                 await conversation.session.commit()
-                tap.fault, data = None, with_limit(format, data, body, reserved.max_tokens)
+                tap.fault = ModelFault("fatal", "The request is not UTF-8.")
+                try:
+                    data, tap.fault = with_limit(format, data, body, reserved.max_tokens), None
+                except UNREADABLE:
+                    return error_response(400, "The request is not UTF-8.")
             return await self._upstream.forward(request, format, data, tap)
         finally:
             tap.end()

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from reinlog.errors import ConfigError
-from reinlog.insight import export
 from reinlog.insight.readers import journal, recorder
 from reinlog.insight.readers.transcripts import read_transcripts
 from reinlog.insight.trace import Reading, Trace
@@ -34,9 +33,7 @@ def read_path(path: Path, reading: Reading) -> Iterator[Trace]:
         if kind == "claude code":
             transcripts.append(file)
         elif kind == "export":
-            recording = export.from_file(file)
-            reading.skipped["unreadable lines"] += recording.skipped
-            yield from journal.traces_of(recording)
+            yield from journal.traces_in_file(file, reading)
         elif kind == "recorder":
             yield from recorder.read_file(file, reading)
         elif file == path:
