@@ -1,7 +1,7 @@
 """`reinlog memory`."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,7 +13,6 @@ from reinlog.cli.memory_flags import MemoryFlags, with_memory
 from reinlog.cli.tables import print_table
 from reinlog.cli.terminal import Exit, as_json, print_json, say
 from reinlog.errors import ConfigError
-from reinlog.events import Json
 from reinlog.memory import Hit, Memory
 from reinlog.text import one_line
 
@@ -45,8 +44,18 @@ def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
-def _record(hit: Hit) -> Json:
-    return {**msgspec.structs.asdict(hit), "citation": hit.citation}
+def _find(flags: MemoryFlags | None, json: bool, find: Callable[[Memory], Awaitable[list[Hit]]]) -> list[Hit]:
+    """What is left to print for a person."""
+
+    async def work(memory: Memory) -> list[Hit]:
+        hits = await find(memory)
+        if json:
+            print_json([{**msgspec.structs.asdict(hit), "citation": hit.citation} for hit in hits])
+        elif not hits:
+            say(f"Nothing found in the namespace {memory.namespace!r}.")
+        return [] if json else hits
+
+    return with_memory(flags, work)
 
 
 @app.command(sort_key=1)
@@ -107,13 +116,9 @@ def search(
         json: Print a JSON array.
     """
     condition = _json("--where", where)
-    hits = with_memory(flags, lambda memory: memory.search(query, limit, where=condition, only_relevant=relevant))
-    if json or not hits:
-        return print_json(list(map(_record, hits))) if json else say("Nothing found.")
-    for hit in hits:
+    for hit in _find(flags, json, lambda memory: memory.search(query, limit, where=condition, only_relevant=relevant)):
         say(f"{hit.score:.2f}  {one_line(hit.citation, 200)}  [{hit.id}]", "bold")
         say(f"      {one_line(hit.text, 400)}")
-    return None
 
 
 @app.command(name="list", sort_key=3)
@@ -146,14 +151,12 @@ def list_items(
             hits.append(hit)
         return hits
 
-    hits = with_memory(flags, work)
-    if json or not hits:
-        return print_json(list(map(_record, hits))) if json else say("Nothing found.")
     rows = [
         (hit.id, "replaced" if hit.replaced_at else hit.kind, one_line(hit.citation, 50), one_line(hit.text, 70))
-        for hit in hits
+        for hit in _find(flags, json, work)
     ]
-    return print_table([("ID", "KIND", "SOURCE", "TEXT"), *rows], range(4))
+    if rows:
+        print_table([("ID", "KIND", "SOURCE", "TEXT"), *rows], range(4))
 
 
 @app.command(sort_key=4)
@@ -186,6 +189,8 @@ def forget(
         )
 
     say(f"Deleted {_count(deleted := with_memory(flags, work), 'item')}.")
+    if source and not deleted:
+        say("Give the source as `reinlog memory list` shows it, with the same --namespace and --user.", to=sys.stderr)
     return Exit.FAILED if not deleted and (ids or source) else Exit.SUCCESS
 
 

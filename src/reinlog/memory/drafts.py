@@ -38,8 +38,8 @@ class Drafter:
         self._given: list[tuple[Draft, Any]] = []  # vectors are converted many at a time
         self._dimensions = 0
 
-    def draft(self, item: object, name: str) -> Draft:
-        """`name` is for an error. It has its vector after `finish`."""
+    def draft(self, item: object, name: str, outcome: str = "Nothing was added.") -> Draft:
+        """`name` and `outcome` are for an error. It has its vector after `finish`."""
         try:
             if not isinstance(item, (dict, Mapping)):
                 raise ValueError('it must be a dict, such as {"text": "..."}')
@@ -49,7 +49,7 @@ class Drafter:
             vector = fields.pop("vector", None)
             draft = _draft(fields, self._now, self._origin, self._edition, self._repeats)
         except (ValueError, TypeError, OverflowError, RecursionError) as error:
-            raise ConfigError(f"{name}: {str(error).rstrip('.')}. Nothing was added.") from None
+            raise ConfigError(f"{name}: {str(error).rstrip('.')}. {outcome}") from None
         if vector is None:
             draft.digest = digest_of(draft.text)
         else:

@@ -71,14 +71,18 @@ async def import_chroma(
     try:
         pages = await client.call(lambda chroma: chroma.read(collection, with_vectors=keep_vectors))
         while page := await client.call(lambda _: next(pages, None)):
+            drafter, outcome = Drafter(), f"{added:,} items were added before it."
             # Ids such as "id1" are unique only within their collection.
-            items = [
-                item | {"id": f"{collection}/{item['id']}", "kind": "document"}
+            drafts = [
+                drafter.draft(
+                    item | {"id": f"{collection}/{item['id']}", "kind": "document"}, f"{item['id']!r:.80}", outcome
+                )
                 for item in page
                 if (item["text"] or "").strip()
             ]
-            await writer.write_all(memory.namespace, {memory.space.owner: Drafter().draft_all(items)})
-            added, blank = added + len(items), blank + len(page) - len(items)
+            drafter.finish()
+            await writer.write_all(memory.namespace, {memory.space.owner: drafts})
+            added, blank = added + len(drafts), blank + len(page) - len(drafts)
             progress(added)
     finally:
         await client.release()

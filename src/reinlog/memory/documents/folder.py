@@ -125,7 +125,7 @@ class _Intake:
                 yield drafts, ""
                 drafts = []
             item = {"id": f"{name}-{number}", "kind": "document", "text": text, "metadata": shared | place}
-            drafts.append(drafter.draft(item, f"passage {number}"))
+            drafts.append(drafter.draft(item, f"passage {number}", "The file was not finished."))
         if not number and file.origin not in self._known:
             raise ValueError("it has no text")
         for draft in drafts:
