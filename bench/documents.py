@@ -60,7 +60,7 @@ def users(scratch, store):
 
     async def search():
         async with Memory(store, embedder="none") as memory:
-            return (await each(lambda n: memory.for_user(f"u{n}").search(texts[3 * n]), range(0, 10_000, 4)))[0]
+            return (await each(lambda n: memory.for_user(f"u{n}").search(texts[3 * n]), range(0, 10_000, 20)))[0]
 
     yield "a first search for one of them", f"{asyncio.run(search()):.2f} ms"
     yield "exporting them all", command(store, "export", "--all-users", expect="u9999")[0]

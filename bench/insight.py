@@ -119,12 +119,12 @@ async def lookup(key: int) -> str:
     return f"{key} " * 250
 
 
-async def run_session(scratch, steps):
+async def run_session(scratch, steps, **settings):
     turns = iter([*(call("lookup", key=n) for n in range(steps)), "done"])
     model = ScriptedModel(
         lambda request: next(turns) if "tools" in request else "Notes.", priced_as="claude-sonnet-5-6"
     )
-    async with Agent(model, tools=[lookup], store=scratch, max_turns=None, max_budget_usd=None) as agent:
+    async with Agent(model, tools=[lookup], store=scratch, max_turns=None, max_budget_usd=None, **settings) as agent:
         await agent.run("go", session_id="s")
         times = []
         for _ in range(5):
@@ -143,7 +143,7 @@ async def session(scratch):
 
 
 async def long_session(scratch):
-    await run_session(scratch, 5000)
+    await run_session(scratch, 5000, context_window=30_000)  # the scripted model keeps every request
 
 
 async def store(scratch):
