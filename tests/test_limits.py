@@ -3,11 +3,14 @@
 import json
 import os
 import resource
+import unicodedata
 from pathlib import Path
 
 import pytest
 from double import Raw, use
 from helpers import ROOT, lookup, refusal_under_memory_cap
+
+from reinlog.text import composed
 
 HUGE = object()
 HEADER = (ROOT / "examples/invoice/loop.jsonl").read_text().partition("\n")[0] + "\n"
@@ -95,3 +98,11 @@ def test_a_result_keeps_its_head_and_tail():
     """
     said = refusal_under_memory_cap(code)
     assert said.startswith("end") and "110,000,003 characters left out" in said
+
+
+def test_a_pile_of_tone_marks_is_normalised_in_pieces(monkeypatch):
+    """Sorted as one run, these take minutes."""
+    marks, normalize, sizes = "\u0301\u0323" * 200_000, unicodedata.normalize, []
+    monkeypatch.setattr(unicodedata, "normalize", lambda form, text: sizes.append(len(text)) or normalize(form, text))
+    text = composed(f"Vie\u0323\u0302t x{marks} Hue\u0302\u0301 {'─' * 3000}")
+    assert text.startswith("Việt x") and text.endswith(f" Huế {'─' * 3000}") and max(sizes) < 2_000

@@ -5,10 +5,12 @@ import re
 import unicodedata
 from collections.abc import Iterable
 from difflib import get_close_matches
+from typing import Literal
 from urllib.parse import unquote
 
 CREDENTIAL_NAME = re.compile(r"auth|key|token|secret|cookie|passw|signature|credential", re.I)
 _MARK = re.compile("[\u0300-\u036f]")
+_MANY_MARKS = re.compile(r"([^\w\x00-\x7f](?:[^\w\x00-\x7f]|[\uff9e\uff9f]){200})")
 # A shorter "secret" is a placeholder such as "none", and replacing it would mangle ordinary words.
 _SHORTEST_SECRET = 8
 
@@ -18,14 +20,21 @@ def well_formed(text: str) -> str:
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
+def normalized(form: Literal["NFC", "NFD", "NFKC"], text: str) -> str:
+    """Sorting marks takes quadratic time, so a run of hundreds, which no language has, is done in pieces."""
+    if len(text) < 2_000:
+        return unicodedata.normalize(form, text)
+    return "".join([unicodedata.normalize(form, piece) for piece in _MANY_MARKS.split(text)])
+
+
 def composed(text: str) -> str:
     """Vietnamese is typed and saved both composed and decomposed. Text that is compared must be one of them."""
-    return text if text.isascii() else unicodedata.normalize("NFC", well_formed(text))
+    return text if text.isascii() else normalized("NFC", well_formed(text))
 
 
 def plain(text: str) -> str:
     """Without diacritics. A stroked d is a letter of its own to Unicode, and is often typed as an eth."""
-    bare = text if text.isascii() else _MARK.sub("", unicodedata.normalize("NFD", text))
+    bare = text if text.isascii() else _MARK.sub("", normalized("NFD", text))
     return bare.replace("đ", "d").replace("ð", "d")
 
 

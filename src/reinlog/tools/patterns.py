@@ -1,7 +1,6 @@
 """The model's regular expressions."""
 
 import re
-import unicodedata
 from collections.abc import Iterator
 from itertools import product
 
@@ -9,6 +8,7 @@ import re2
 import stringzilla
 
 from reinlog.errors import ToolError
+from reinlog.text import normalized
 
 _BYTES_PER_CANDIDATE = 1_500  # asking RE2 about one line takes as long as letting it read this much
 _LONGEST_PATTERN = 50_000
@@ -33,8 +33,8 @@ class LinePattern:
         if len(pattern) > _LONGEST_PATTERN:
             raise ToolError(f"A regular expression can have {_LONGEST_PATTERN:,} characters.")
         # Vietnamese is saved both composed and decomposed. A class such as [ăâ] cannot be decomposed.
-        decomposed = pattern if "[" in pattern else unicodedata.normalize("NFD", pattern)
-        spellings = dict.fromkeys([pattern, unicodedata.normalize("NFC", pattern), decomposed])
+        decomposed = pattern if "[" in pattern else normalized("NFD", pattern)
+        spellings = dict.fromkeys([pattern, normalized("NFC", pattern), decomposed])
         options = re2.Options()
         options.log_errors = False
         options.never_nl = options.never_capture = True

@@ -3,7 +3,6 @@
 import os
 import stat
 import threading
-import unicodedata
 from contextlib import suppress
 from functools import partial
 
@@ -13,6 +12,7 @@ from reinlog.errors import ToolError
 from reinlog.events import Json
 from reinlog.journal import DEFAULT_FOLDER
 from reinlog.policy.workspace import Workspace
+from reinlog.text import normalized
 from reinlog.tools.context import AnyContext
 from reinlog.tools.definition import Assessment, Tool
 
@@ -68,7 +68,7 @@ def _as_in_file(data: bytes, old: str, new: str) -> tuple[bytes, bytes]:
     endings = ["\r\n", "\n"] if stringzilla.contains(data, b"\r\n") else ["\n"]
     for ending in endings:
         for form in (None, "NFC", "NFD"):
-            texts = (text if form is None else unicodedata.normalize(form, text) for text in (old, new))
+            texts = (text if form is None else normalized(form, text) for text in (old, new))
             spelt_old, spelt_new = (text.replace("\r\n", "\n").replace("\n", ending).encode() for text in texts)
             if stringzilla.contains(data, spelt_old):
                 return spelt_old, spelt_new

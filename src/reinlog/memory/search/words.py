@@ -6,13 +6,12 @@ stored, so a change to them needs a migration.
 
 import re
 import threading
-import unicodedata
 from functools import lru_cache
 from hashlib import blake2b
 
 from Stemmer import Stemmer
 
-from reinlog.text import plain
+from reinlog.text import normalized, plain
 
 ACCENT_BITS = 6
 # Scripts that have no spaces: Thai, kana and Han. Each character counts as a word, and pairs of words are indexed.
@@ -49,12 +48,12 @@ _stemmer, _stemming = Stemmer("english", 0), threading.Lock()
 
 
 def split(text: str) -> list[str]:
-    return _WORD.findall(_INVISIBLE.sub("", unicodedata.normalize("NFKC", text).casefold()))
+    return _WORD.findall(_INVISIBLE.sub("", normalized("NFKC", text).casefold()))
 
 
 def code_of(word: str) -> int:
     accents = _BARRED_D * ("đ" in word or "ð" in word)
-    for mark in set(_MARK.findall(unicodedata.normalize("NFD", word))):
+    for mark in set(_MARK.findall(normalized("NFD", word))):
         accents |= _ACCENTS.get(mark, _OTHER_ACCENT)
     bare = plain(word)
     with _stemming:
