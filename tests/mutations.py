@@ -1,62 +1,63 @@
-"""Seeded damage to JSON values and bytes, for fuzzing parsers. FUZZ_SEEDS=200 runs more seeds than the suite does."""
+"""Seeded damage to JSON values and bytes, for fuzzing parsers."""
 
-import copy
 import json
 import os
+import random
+import time
 
-SEEDS = range(int(os.environ.get("FUZZ_SEEDS", 2)))
-_DEEP = json.loads("[" * 400 + "]" * 400)
-_ODD = [
-    None,
-    True,
-    0,
-    -1,
-    1.5,
-    2**70,
-    1e308,
-    "",
-    " ",
-    "x",
-    "\ud800",
-    "\0",
-    "đ" * 300,
-    [],
-    [1],
-    [{}],
-    {},
-    {"a": 1},
-    _DEEP,
-]
+_SCALARS = [None, True, 0, -1, 1.5, 2**63, 10**400, 1e308, float("nan")]
+_TEXTS = ["", " ", "a", "\ud800", "\0", "\n\u0303", "đ" * 3000, "NaN", "1e30"]
+_TIMES = ["0001-01-01T00:00:00", "9999-12-31T23:59:59-23:00"]
+_NESTED = [[], {}, [[]], [None], [{}], {"type": "text"}, json.loads("[" * 150 + "]" * 150)]
+_SPLINTERS = [b"", b"\xff", b"[" * 2000, b"1e999", b"\n#", b"\xef\xbb\xbf", *(bytes([c]) for c in b'\n\r"{\\,|<;')]
+
+
+def rounds(count):
+    """Random generators: this many fixed ones; and then, with FUZZ_SECONDS=60, new ones for that long."""
+    yield from map(random.Random, range(count))
+    end = time.monotonic() + float(os.environ.get("FUZZ_SECONDS", 0))
+    while time.monotonic() < end:
+        count += 1
+        yield random.Random()
+    print(count, "rounds")
+
+
+def _copy(value):
+    return json.loads(json.dumps(value))
 
 
 def _places(value):
     for key in list(value) if isinstance(value, dict) else range(len(value)):
         yield value, key
-        if isinstance(value[key], (dict, list)) and value[key] is not _DEEP:
+        if isinstance(value[key], (dict, list)):
             yield from _places(value[key])
 
 
-def mutated(records, rng):
-    """A list of JSON values, with one to three parts replaced, dropped, repeated or swapped."""
-    records = copy.deepcopy(records)
+def altered(value, rng):
+    """A list or dictionary with one to three parts replaced, dropped or repeated."""
+    value = _copy(value)
     for _ in range(rng.randint(1, 3)):
-        places = list(_places(records))
-        holder, key = rng.choice(places) if rng.random() < 0.8 else (records, rng.randrange(len(records)))
-        match rng.randrange(6):
-            case 0 if len(records) > 1:
-                del holder[key]
-            case 1 if isinstance(holder, list):
-                holder.insert(rng.randrange(len(holder)), holder[key])
-            case 2:
-                other, other_key = rng.choice(places)
-                holder[key] = json.loads(json.dumps(other[other_key]))
-            case _:
-                odd = rng.choice(_ODD)
-                holder[key] = odd if odd is _DEEP else copy.copy(odd)
-    return records
+        if found := list(_places(value)):
+            (inside, key), (other, other_key) = rng.choices(found, k=2)
+            match rng.randrange(8):
+                case 0:
+                    del inside[key]
+                case 1 if isinstance(inside, list):
+                    inside.insert(rng.randrange(len(inside)), _copy(inside[key]))
+                case 2:
+                    inside[key] = _copy(other[other_key])
+                case _:
+                    inside[key] = _copy(rng.choice([*_SCALARS, *_TEXTS, *_TIMES, *_NESTED]))
+    return value
 
 
-def garbled(data, rng):
-    """Mostly as it is; else cut short, or with a few bytes changed."""
-    position = rng.randrange(len(data) + 1)
-    return rng.choice([data] * 8 + [data[:position], data[:position] + rng.randbytes(2) + data[position + 1 :]])
+def damaged(data, rng):
+    """Often as it is; else with some bytes changed, or cut short."""
+    for _ in range(rng.choice([0, 0, 0, 1, 4])):
+        start = rng.randrange(len(data) + 1)
+        data = data[:start] + rng.choice(_SPLINTERS) + data[start + rng.choice([0, 1, 20, 20, len(data)]) :]
+    return data
+
+
+def damaged_lines(records, rng):
+    return damaged("\n".join(map(json.dumps, altered(records, rng))).encode(), rng)

@@ -1,13 +1,11 @@
 """An exported session that was edited or damaged gets a difference or a clear error."""
 
 import json
-import random
 from contextlib import suppress
 from pathlib import Path
 
-import pytest
 from helpers import lookup, recording
-from mutations import SEEDS, garbled, mutated
+from mutations import damaged_lines, rounds
 
 from reinlog import Agent, ConfigError
 from reinlog.insight.export import from_file
@@ -21,14 +19,13 @@ def team():
     return Agent(ScriptedModel(script, priced_as="claude-sonnet-5-6"), tools=[lookup, reader])
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-async def test_a_damaged_export_is_refused_or_differs(seed):
-    rng, path, differences = random.Random(seed), Path("run.jsonl"), 0
+async def test_a_damaged_export_is_refused_or_differs():
+    path, differences = Path("run.jsonl"), 0
     async with team() as agent:
         await agent.run("go", session_id="s")
         records = [json.loads(line) for line in (await recording()).lines()]
-        for _ in range(100):
-            path.write_bytes(garbled("\n".join(map(json.dumps, mutated(records, rng))).encode(), rng))
+        for rng in rounds(200):
+            path.write_bytes(damaged_lines(records, rng))
             with suppress(ConfigError):
                 differences += bool(await replay(from_file(path), agent.setup))
     assert differences

@@ -1,12 +1,11 @@
 """Whatever a provider sends, the run ends with a result and its session can go on."""
 
 import json
-import random
 
 import pytest
 from double import Raw, streams
 from helpers import lookup, of_type
-from mutations import SEEDS, garbled, mutated
+from mutations import altered, damaged, rounds
 
 from reinlog.cli.terminal import as_json
 
@@ -58,13 +57,12 @@ async def survive(agent, provider, body, session_id="s"):
     return results[0]
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-async def test_a_damaged_reply_never_breaks_its_session(seed, model, make_agent, provider):
-    rng, agent = random.Random(seed), make_agent(model=model, tools=[lookup], retry_timeout=0, max_budget_usd=None)
-    for number in range(40):
+async def test_a_damaged_reply_never_breaks_its_session(model, make_agent, provider):
+    agent = make_agent(model=model, tools=[lookup], retry_timeout=0, max_budget_usd=None)
+    for number, rng in enumerate(rounds(80)):
         events = events_of(model, CONTENT[: rng.randint(2, 3)], rng.choice(["tool_use", "end_turn", "refusal"]))
-        body = as_stream(mutated(events, rng)) if number % 2 else json.dumps(mutated([WHOLE[model]], rng)[0]).encode()
-        await survive(agent, provider, garbled(body, rng), str(number))
+        body = as_stream(altered(events, rng)) if number % 2 else json.dumps(altered(WHOLE[model], rng)).encode()
+        await survive(agent, provider, damaged(body, rng), str(number))
 
 
 @pytest.mark.parametrize(

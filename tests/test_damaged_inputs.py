@@ -1,9 +1,7 @@
 """Whatever memory, the reports and the proxy are given ends in a result or in one of our errors."""
 
-import copy
 import json
 import operator
-import random
 from contextlib import suppress
 from datetime import date
 from pathlib import Path
@@ -12,6 +10,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 from helpers import ROOT, texts_in
+from mutations import altered, damaged, damaged_lines, rounds
 from test_analyze import recorder, transcript
 from test_documents import CSV, read
 from test_proxy import HELLO, TOOLS, proxy  # noqa: F401 - a fixture
@@ -27,77 +26,6 @@ from reinlog.memory.importing import import_export
 from reinlog.memory.search.dates import spans_in
 from reinlog.memory.search.filters import Column, Filter
 
-ODD = [
-    None,
-    True,
-    0,
-    -1,
-    1.5,
-    2**63,
-    10**400,
-    1e308,
-    float("nan"),
-    "",
-    " ",
-    "a",
-    "\ud800",
-    "\0",
-    "\n\u0303",
-    "x" * 3000,
-]
-ODD += [[], {}, [[]], [None], [{}], {"type": "text"}, "0001-01-01T00:00:00", "9999-12-31T23:59:59-23:00", "NaN", "1e30"]
-SPLINTERS = [
-    b"\xff",
-    b"\n",
-    b'"',
-    b"{",
-    b"[" * 2000,
-    b"\\",
-    b"1e999",
-    b",",
-    b"|",
-    b"\n#",
-    b"<",
-    b"\r",
-    b"\xef\xbb\xbf",
-    b";",
-]
-
-
-@pytest.fixture
-def seeds():
-    return range(30)
-
-
-def places(value):
-    for key in list(value) if isinstance(value, dict) else range(len(value)):
-        yield value, key
-        if isinstance(value[key], (dict, list)):
-            yield from places(value[key])
-
-
-def altered(value, rng):
-    value = json.loads(json.dumps(value))
-    for _ in range(rng.randrange(1, 4)):
-        if found := list(places(value)):
-            (inside, key), (other, other_key) = rng.choices(found, k=2)
-            inside[key] = copy.deepcopy(rng.choice([*ODD, *[other[other_key]] * 6]))
-            if rng.random() < 0.15:
-                del inside[key]
-    return value
-
-
-def damaged(data, rng):
-    for _ in range(rng.choice([0, 0, 1, 4])):
-        start = rng.randrange(len(data) + 1)
-        data = data[:start] + rng.choice([b"", *SPLINTERS]) + data[start + rng.choice([0, 1, 20]) :]
-    return data
-
-
-def lines(records, rng):
-    return damaged("\n".join(map(json.dumps, altered(records, rng))).encode(), rng)
-
-
 LOGS = {
     "transcript": lambda: [*transcript(), {"type": "system", "subtype": "compact_boundary"}],
     "recorder": lambda: [recorder((30,) * 4), recorder(())],
@@ -106,10 +34,10 @@ LOGS = {
 
 
 @pytest.mark.parametrize("kind", LOGS)
-def test_a_log(kind, seeds):
+def test_a_log(kind):
     records, reported = LOGS[kind](), 0
-    for seed in seeds:
-        Path("log.jsonl").write_bytes(lines(records, random.Random(seed)))
+    for rng in rounds(30):
+        Path("log.jsonl").write_bytes(damaged_lines(records, rng))
         reading = Reading("gpt-4o", detailed=True)
         with suppress(ReinlogError):
             traces = list(read_path(Path("log.jsonl"), reading))
@@ -120,11 +48,11 @@ def test_a_log(kind, seeds):
     assert reported
 
 
-async def test_an_import(seeds, make_memory):
+async def test_an_import(make_memory):
     memory, first = make_memory(), {"id": "a", "text": "cỡ M", "metadata": {"tags": ["x"]}, "vector": [1, 2]}
     items = [first, {"text": "L", "replaces": "a"}, {"text": "M", "user": "u", "speaker": "An", "time": "2027-01-02"}]
-    for seed in seeds:
-        Path("m.jsonl").write_bytes(lines(items, random.Random(seed)))
+    for rng in rounds(30):
+        Path("m.jsonl").write_bytes(damaged_lines(items, rng))
         try:
             count = await import_export(memory, Path("m.jsonl"), lambda done: None)
         except ReinlogError:
@@ -146,11 +74,10 @@ DOCUMENTS = {
 
 
 @pytest.mark.parametrize("suffix", DOCUMENTS)
-def test_a_document(suffix, seeds):
+def test_a_document(suffix):
     sample, passages = DOCUMENTS[suffix], 0
-    for seed in seeds:
-        rng = random.Random(seed)
-        data = sample.encode() if isinstance(sample, str) else lines(sample if suffix == ".jsonl" else [sample], rng)
+    for rng in rounds(30):
+        data = sample.encode() if isinstance(sample, str) else damaged_lines(sample if suffix == ".jsonl" else [sample], rng)
         with suppress(ValueError, RecursionError):  # which is reported as the reason why it cannot be read
             for text, place in read(suffix, damaged(damaged(data, rng), rng)):
                 passages += 1
@@ -198,11 +125,10 @@ def some_filter(rng, depth=2):
     return {key: tests or rng.choice(VALUES) for key in rng.sample("pqr", rng.randrange(1, 3))}
 
 
-def test_a_filter_agrees_with_a_plain_reading_of_it(seeds):
+def test_a_filter_agrees_with_a_plain_reading_of_it():
     items, compared = [{"p": p, "q": q} for p in VALUES for q in VALUES[::3]], 0
     columns = {key: Column(None, [item.get(key) for item in items]) for key in "pqr"}
-    for seed in seeds:
-        rng = random.Random(seed)
+    for rng in rounds(30):
         with suppress(ReinlogError):
             Filter(altered(some_filter(rng), rng))
         with suppress(ReinlogError):
@@ -211,10 +137,9 @@ def test_a_filter_agrees_with_a_plain_reading_of_it(seeds):
     assert compared
 
 
-def test_dates_in_a_query(seeds):
+def test_dates_in_a_query():
     pieces = "0 1 12 13 29 31 99 ٣ ² 2024 1900 / - . , tháng ngày năm hôm qua mười hai chạp in may sept ſep of 3rd 年 月 日 十 二 九 上个月"
-    for seed in seeds:
-        rng = random.Random(seed)
+    for rng in rounds(30):
         text = "".join(piece + rng.choice(["", " "]) for piece in rng.choices(pieces.split(), k=30))
         assert all(first <= last for first, last in spans_in(text, [1, 2024, 9999], date(2027, 1, 1)))
 
@@ -241,7 +166,7 @@ EXCHANGES = {
 
 
 @pytest.mark.parametrize("cap", [None, 1_000_000])
-async def test_a_proxied_request_and_its_reply(cap, seeds, proxy):  # noqa: F811
+async def test_a_proxied_request_and_its_reply(cap, proxy):  # noqa: F811
     async def upstream(request):
         return web.Response(body=answer)
 
@@ -249,16 +174,15 @@ async def test_a_proxied_request_and_its_reply(cap, seeds, proxy):  # noqa: F811
     async with TestServer(app) as server:
         proxy.upstream = str(server.make_url(""))
         await proxy.start(total=cap)
-        for seed in seeds:
-            rng = random.Random(seed)
+        for rng in rounds(30):
             route, (messages, reply, usage) = rng.choice(list(EXCHANGES.items()))
             first = HELLO | {"tools": TOOLS, "system": "Help.", "thinking": {"budget_tokens": 1024}}
             for body in (
                 first,
-                first | {"messages": [*first["messages"], *messages, *[{"content": [PAPER]}] * (seed % 9 == 0)]},
+                first | {"messages": [*first["messages"], *messages, *[{"content": [PAPER]}] * (rng.random() < 0.1)]},
             ):
                 sent, answer = (
-                    lines([one], rng) if rng.random() < 0.6 else json.dumps(one).encode()
+                    damaged_lines([one], rng) if rng.random() < 0.6 else json.dumps(one).encode()
                     for one in (body, reply | {"usage": usage})
                 )
                 status, passed = await proxy.post(sent, route)

@@ -1,4 +1,4 @@
-"""Our own parsers against an oracle, on random input. FUZZ_SECONDS=60 makes each go on with new seeds for that long."""
+"""Our own parsers against an oracle, on random input."""
 
 import os
 import random
@@ -8,13 +8,13 @@ import shutil
 import signal
 import subprocess
 import tempfile
-import time
 import unicodedata
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
 from helpers import program
+from mutations import rounds
 
 from reinlog import ConfigError, ToolError
 from reinlog.policy.globs import PathPattern, any_of, compile_glob, wildcard
@@ -24,16 +24,6 @@ from reinlog.policy.shell import Command, NotSimple, parse_simple, render
 from reinlog.policy.workspace import Workspace
 from reinlog.tools.patterns import LinePattern
 from reinlog.tools.skills import Skills
-
-
-def rounds(count):
-    """Random generators: a fixed number of fixed ones, and then others until the time is up."""
-    yield from map(random.Random, range(count))
-    end = time.monotonic() + float(os.environ.get("FUZZ_SECONDS", 0))
-    while time.monotonic() < end:
-        count += 1
-        yield random.Random()
-    print(count, "rounds")
 
 
 def joined(rng, pieces, most):
