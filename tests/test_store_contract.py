@@ -14,6 +14,7 @@ from reinlog import SessionError, StoreError, tool
 from reinlog.errors import SessionBusyError, StaleOwnerError
 from reinlog.events import UserMessage
 from reinlog.journal import SpendKey, Spent, Tally, daily, open_store
+from reinlog.migration import _copier
 
 TALLY = Tally("running", "", 0, None)
 CLAIM = {"user": None, "agent": None, "create": True, "wait": 0, "on_mail": lambda: None}
@@ -154,7 +155,7 @@ async def test_a_session_is_refused_to_another_user_and_a_child_to_all_but_its_p
         with pytest.raises(SessionError, match=words):
             await attempt
     await store.delete("s")
-    assert await store.session_ids() == []
+    assert await _copier(store).summaries() == []
 
 
 async def test_mail_rings_the_owner_and_goes_with_the_append_that_takes_it(stores):

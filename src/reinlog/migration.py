@@ -1,15 +1,16 @@
 """Copying one store into another, and checking the copy by reading both back."""
 
-from collections.abc import AsyncIterator, Callable
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from reinlog.errors import ConfigError, SessionBusyError, StoreError
 from reinlog.journal import Erasure, Store
 from reinlog.journal.backend import Backend, Connection, without_nul
+from reinlog.journal.copying import Copier, Copy, SqlCopier, Summary
 from reinlog.journal.location import Url
 from reinlog.journal.sql import SqlStore
-from reinlog.journal.store import Copy
 from reinlog.memory.erasure import erase_orphans
 from reinlog.memory.shelf import Shelf
 from reinlog.memory.vectors.mirror import Mirror
@@ -18,6 +19,7 @@ from reinlog.memory.vectors.mirror import Mirror
 _TABLES = {"resources": "position", "memory_spaces": "key", "memories": "row", "memory_removals": "row"}
 _NUMBERED = ("resources", "memory_spaces")
 _PAGE = 1_000
+_TURNS_PER_BATCH, _TURNS_OF_A_START = 3_000, 5  # a batch is in memory at once
 
 
 @dataclass
@@ -33,35 +35,64 @@ async def migrate(source: Store, target: Store, progress: Callable[[int, int], o
     """If it is interrupted, run it again."""
     if str(source.location) == str(target.location):
         raise ConfigError("FROM and TO are the same store.")
-    ids, copied = await source.session_ids(), Copied()
+    old, new, copied = _copier(source), _copier(target), Copied()
+    summaries = await old.summaries()
     await erase_orphans(source)
     await target.open()
-    if foreign := set(await target.session_ids()).difference(ids):
+    if foreign := {one.id for one in await new.summaries()}.difference(one.id for one in summaries):
         raise ConfigError(
             f"{target.location} already has other sessions, such as {min(foreign)!r}. Use an empty store."
         )
     moves_memory = isinstance(source, SqlStore) and isinstance(target, SqlStore)
     moved = {str(source.location): str(target.location)} if moves_memory else {}
-
-    async def read(session_id: str) -> Copy:
-        copy = await source.copy_out(session_id)
-        if copy.info.status == "running":
-            raise SessionBusyError(f"Session {session_id!r} is running. Stop everything that uses the store first.")
-        return copy._replace(links=sorted(Erasure(origin, moved.get(store, store)) for origin, store in copy.links))
-
     if isinstance(source, SqlStore):
         await _copy_tables(source.backend, target.backend if isinstance(target, SqlStore) else None, copied)
-    for done, session_id in enumerate(ids, 1):
-        await target.copy_in(await read(session_id))
-        progress(done, 2 * len(ids))
-    await target.copy_spend_in(await source.spend())
-    for done, session_id in enumerate(ids, len(ids) + 1):
-        _verify(f"session {session_id!r}", copy := await read(session_id), await target.copy_out(session_id))
-        copied.sessions, copied.events = copied.sessions + 1, copied.events + len(copy.events)
-        progress(done, 2 * len(ids))
-    _verify("the list of sessions", set(await source.session_ids()), set(await target.session_ids()))
+    for ids in _batches(summaries):
+        copies = [_relinked(copy, moved) for copy in await old.read(ids)]
+        for head in (copy.head for copy in copies if copy.head.status == "running"):
+            if (await source.session(head.id)).status == "running":
+                raise SessionBusyError(f"Session {head.id!r} is running. Stop everything that uses the store first.")
+        await new.write(copies)
+        for session_id, digest in ((copy.head.id, digest) for copy in copies for digest in copy.digests):
+            await new.write_blob(session_id, data := await source.get_blob(session_id, digest))
+            _verify(f"session {session_id!r}", data, await target.get_blob(session_id, digest))
+        written = {copy.head.id: copy for copy in await new.read(ids)}
+        for copy in copies:
+            _verify(f"session {copy.head.id!r}", _comparable_copy(copy), _comparable_copy(written[copy.head.id]))
+            copied.sessions, copied.events = copied.sessions + 1, copied.events + len(copy.events)
+        progress(copied.sessions, len(summaries))
+        await asyncio.sleep(0)  # for Ctrl-C
+    await new.write_spend(await source.spend())
+    _verify("the list of sessions", await old.summaries(), await new.summaries())
     _verify("the spend", sorted(await source.spend()), sorted(await target.spend()))
     return copied
+
+
+def _copier(store: Store) -> Copier:
+    if isinstance(store, SqlStore):
+        return SqlCopier(store)
+    from reinlog.journal.redis import RedisStore
+    from reinlog.journal.redis_copying import RedisCopier
+
+    assert isinstance(store, RedisStore)
+    return RedisCopier(store)
+
+
+def _batches(summaries: list[Summary]) -> Iterator[list[str]]:
+    ids, turns = list[str](), 0
+    for one in summaries:
+        ids.append(one.id)
+        if (turns := turns + one.turns + _TURNS_OF_A_START) >= _TURNS_PER_BATCH or one is summaries[-1]:
+            yield ids
+            ids, turns = [], 0
+
+
+def _relinked(copy: Copy, moved: dict[str, str]) -> Copy:
+    return copy._replace(links=sorted(Erasure(origin, moved.get(store, store)) for origin, store in copy.links))
+
+
+def _comparable_copy(copy: Copy) -> tuple[object, ...]:
+    return _comparable([copy.head]), *copy[1:]
 
 
 def _verify(what: str, original: object, copy: object) -> None:

@@ -1,15 +1,12 @@
-"""Saying our SQL to Postgres, in as few round trips as its results allow."""
+"""Saying our SQL to Postgres."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import count
 from typing import Any
 
-import psycopg
-from psycopg.adapt import Transformer
-
-from reinlog.journal.backend import FOR_UPDATE, IN_LIST, Listed, without_nul
+from reinlog.journal.backend import FOR_UPDATE, IN_LIST
 
 _IN_QUERIES = {
     re.escape(IN_LIST): "= ANY(?)",
@@ -28,6 +25,8 @@ _IN_TABLES = {
     r"(ON resources \(kind[^)]*)": r"\1, position",  # as every SQLite index ends in the row's id
 }
 _PLACEHOLDER = re.compile(r"(\?\d*|(?<![:\w]):[a-z_]+)")
+_PLAIN_INSERT = re.compile(r"(INSERT INTO [^?]* VALUES )(\([?, ]+\))( ON CONFLICT DO NOTHING|)")
+_ROWS_PER_INSERT = 100
 
 
 def _rewritten(text: str, rules: dict[str, str]) -> str:
@@ -41,74 +40,22 @@ def definition(statement: str) -> str:
 
 
 @lru_cache(maxsize=1024)
-def _template(query: str) -> tuple[bytes, list[Any]]:
+def _template(query: str, rows: int) -> tuple[bytes, list[Any]]:
     """With the position or name of the value for each slot."""
+    if rows > 1 and (insert := _PLAIN_INSERT.fullmatch(query)):
+        query = insert[1] + ", ".join([insert[2]] * rows) + insert[3]
     pieces, following = _PLACEHOLDER.split(_rewritten(query, _IN_QUERIES)), count()
     keys = [name[1:] if name[0] == ":" else int(name[1:]) - 1 if name[1:] else next(following) for name in pieces[1::2]]
-    return b"%b".join(piece.replace("%", "%%").encode() for piece in pieces[::2]), keys
+    pieces[1::2] = [f"${number}" for number in range(1, len(keys) + 1)]
+    return "".join(pieces).encode(), keys
 
 
-def _storable(value: Any) -> Any:
-    if isinstance(value, Listed):
-        return list(map(_storable, value.values))
-    if isinstance(value, bool):  # a count, as in SQLite
-        return int(value)
-    return without_nul(value)
-
-
-class Pending:
-    """A result, which is fetched when it is first looked at."""
-
-    def __init__(self, transaction: "Transaction") -> None:
-        self._transaction = transaction
-        self.rows: list[Any] = []
-        self.count = 0
-
-    @property
-    def rowcount(self) -> int:
-        self._transaction.send()
-        return self.count
-
-    def fetchall(self) -> list[Any]:
-        self._transaction.send()
-        return self.rows
-
-    def fetchone(self) -> Any:
-        return next(iter(self), None)
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.fetchall())
-
-
-class Transaction:
-    """Statements travel together, quoted by psycopg, until a result is needed.
-
-    So the last ones go with the commit, and no lock that they take waits on this process.
-    """
-
-    def __init__(self, connection: psycopg.Connection[Any]) -> None:
-        self._connection, self._quote = connection, Transformer(connection).as_literal
-        self._unsent: list[tuple[bytes, Pending]] = []
-
-    def execute(self, query: str, values: Sequence[Any] | Mapping[str, Any] = (), /) -> Pending:
-        return self.executemany(query, [values])
-
-    def executemany(self, query: str, rows: Iterable[Any], /) -> Pending:
-        (template, keys), pending = _template(query), Pending(self)
-        for values in rows:
-            quoted = (b"NULL" if values[key] is None else self._quote(_storable(values[key])) for key in keys)
-            self._unsent.append((template % tuple(quoted), pending))
-        return pending
-
-    def lock(self, name: str) -> None:
-        self.execute("SELECT pg_advisory_xact_lock(hashtext('reinlog'), hashtext(?))", (name,))
-
-    def send(self) -> None:
-        if self._unsent:
-            unsent, self._unsent = self._unsent, []
-            cursor = self._connection.execute(b";".join(statement for statement, _ in unsent), prepare=False)
-            for _, pending in unsent:
-                pending.count += cursor.rowcount
-                if cursor.pgresult and cursor.pgresult.ntuples:
-                    pending.rows += cursor.fetchall()
-                cursor.nextset()
+def statements(query: str, rows: Sequence[Any]) -> Iterator[tuple[bytes, list[Any]]]:
+    """Each with its values. Many rows go into one INSERT, because Postgres plans every statement."""
+    if len(rows) > 1 and _PLAIN_INSERT.fullmatch(query):
+        for at in range(0, len(rows), _ROWS_PER_INSERT):
+            some = rows[at : at + _ROWS_PER_INSERT]
+            yield _template(query, len(some))[0], [value for row in some for value in row]
+    else:
+        text, keys = _template(query, 1)
+        yield from ((text, [row[key] for key in keys]) for row in rows)

@@ -2,13 +2,16 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 from reinlog.errors import SessionBusyError, SessionError, StaleOwnerError, StoreError
+from reinlog.events import Mail, UserMessage
 from reinlog.journal.store import Lease
 
+MOST_MAIL = 1_000
+MOST_MAIL_CHARACTERS = 30_000_000
 _MAIL_POLL_SECONDS = 0.1
 _CLAIM_POLL_SECONDS = 0.02
 _RELEASE_RETRY_SECONDS = 0.5
@@ -26,6 +29,10 @@ def taken_over(session_id: str) -> StaleOwnerError:
     return StaleOwnerError(f"Another run has taken over session {session_id!r}.")
 
 
+def no_session(session_id: str, store: object) -> SessionError:
+    return SessionError(f"There is no session {session_id!r:.300} in {store}.")
+
+
 def only_with_parent(session_id: str, parent: str | None, what: str) -> SessionError:
     return SessionError(f"Session {session_id!r} is a child of {parent!r}, and {what} only with it.")
 
@@ -40,6 +47,19 @@ def still_running(session_id: str) -> SessionBusyError:
 
 def no_content(session_id: str, digest: str) -> StoreError:
     return StoreError(f"Session {session_id!r} has no stored content {digest[:12]}.")
+
+
+def _check_room(session_id: str, waiting: Sequence[Mail], mail: Sequence[Mail]) -> None:
+    """Each kind is counted apart, so that messages never keep out a cancel or a decision."""
+    everything = [*waiting, *mail]
+    characters = sum(len(one.text) for one in everything if isinstance(one, UserMessage))
+    for kind in set(map(type, mail)):
+        is_too_long = kind is UserMessage and characters > MOST_MAIL_CHARACTERS
+        if is_too_long or sum(type(one) is kind for one in everything) > MOST_MAIL:
+            raise SessionBusyError(
+                f"The inbox of session {session_id!r} is full ({MOST_MAIL:,} messages or "
+                f"{MOST_MAIL_CHARACTERS:,} characters), so this was not recorded. Let a run read what is waiting."
+            )
 
 
 class Leases(ABC):
@@ -59,6 +79,17 @@ class Leases(ABC):
 
     @abstractmethod
     async def with_mail(self) -> list[str]: ...
+
+    @abstractmethod
+    async def inbox(self, session_id: str) -> list[tuple[int, Mail]]: ...
+
+    @abstractmethod
+    async def _post(self, session_id: str, mail: Sequence[Mail], blobs: Sequence[bytes]) -> None: ...
+
+    async def post(self, session_id: str, *mail: Mail, blobs: Sequence[bytes] = ()) -> None:
+        _check_room(session_id, [one for _, one in await self.inbox(session_id)], mail)
+        await self._post(session_id, mail, blobs)
+        self._announce_mail(session_id)
 
     def _runs_here(self, session_id: str) -> bool:
         return session_id in self._leases or any(lease.epoch for lease in self._queues.get(session_id, ())[:1])

@@ -4,7 +4,7 @@ import os
 import re
 from contextlib import suppress
 from pathlib import Path
-from urllib.parse import parse_qs, unquote, urlsplit
+from urllib.parse import unquote, urlsplit
 
 from reinlog.errors import ConfigError
 
@@ -22,7 +22,8 @@ class Url:
         except ValueError:
             raise ConfigError("store: this is not a valid URL. Percent-encode any @ / # ? [ in its password.") from None
         self.with_password, self.is_redis = text, parts.scheme.startswith("redis")
-        given = filter(None, [parts.password, *parse_qs(parts.query).get("password", ())])
+        in_query = (pair.partition("=") for pair in parts.query.split("&"))
+        given = filter(None, [parts.password, *(value for name, _, value in in_query if name.endswith("password"))])
         self.secrets = [form for password in given for form in (password, unquote(password))]
         host = re.sub(":[^@]*@", "@", parts.netloc).removeprefix("@")
         query = "&".join(pair for pair in parts.query.split("&") if not pair.partition("=")[0].endswith("password"))

@@ -7,7 +7,9 @@ local EXPIRING = { "session", "events", "inbox", "blobs" }
 local function key(kind, name) return "reinlog:" .. kind .. (name and ":" .. name or "") end
 local function get(name, field) return call("HGET", key("session", name), field) end
 local function set(name, fields)
-  for field, value in pairs(fields) do call("HSET", key("session", name), field, value) end
+  local flat = {}
+  for field, value in pairs(fields) do flat[#flat + 1], flat[#flat + 2] = field, value end
+  call("HSET", key("session", name), unpack(flat))
 end
 local function exists(name) return call("EXISTS", key("session", name)) == 1 end
 
@@ -88,14 +90,14 @@ local function insert(fields)
   return true
 end
 
--- Bytes that JSON cannot carry follow the other arguments: blobs in the order of their digests, then events.
+-- Bytes that JSON cannot carry follow the other arguments: blobs in the order of their digests, or events.
 local function add_blobs()
   for n, digest in ipairs(given.digests or {}) do call("HSETNX", key("blobs", id), digest, ARGV[5 + n]) end
 end
 
-local function add_events(first)
+local function add_events(first, from, to)
   local last = tonumber(get(id, "seq"))
-  for n = 6 + #(given.digests or {}), #ARGV do
+  for n = from, to do
     if first > last then call("XADD", key("events", id), first .. "-0", "e", ARGV[n]) end
     first = first + 1
   end
@@ -103,9 +105,9 @@ local function add_events(first)
   return last
 end
 
-local function add_mail()
+local function add_mail(mail)
   add_blobs()
-  for _, body in ipairs(given.mail) do
+  for _, body in ipairs(mail) do
     call("XADD", key("inbox", id), call("HINCRBY", key("session", id), "last_mail", 1) .. "-0", "m", body)
     call("SADD", key("with_mail"), id)
   end
@@ -119,12 +121,60 @@ local function drop_mail(upto)
 end
 
 function steps.create()
-  if insert(given.fields) then
-    add_mail()
-    add_events(1)
-    for _, link in ipairs(given.links or {}) do call("SADD", key("links", id), link) end
-    list_expiry(id)
+  if insert(given.fields) then add_mail(given.mail) end
+end
+
+-- Whole sessions from another store.
+function steps.write()
+  local from = 6
+  for _, copy in ipairs(given.sessions) do
+    id = copy.id
+    if insert(copy.fields) then
+      add_mail(copy.mail)
+      add_events(1, from, from + copy.events - 1)
+      for _, link in ipairs(copy.links) do call("SADD", key("links", id), link) end
+      list_expiry(id)
+    end
+    from = from + copy.events
   end
+end
+
+local function bodies(stream)
+  local found = {}
+  for n, entry in ipairs(call("XRANGE", stream, "-", "+")) do found[n] = entry[2][2] end
+  return found
+end
+
+function steps.read()
+  local found = { "read" }
+  for _, name in ipairs(given.ids) do
+    if exists(name) then
+      local row = { name, call("HMGET", key("session", name), unpack(given.names)) }
+      if given.with_content then
+        row[3], row[4] = bodies(key("events", name)), bodies(key("inbox", name))
+        row[5], row[6] = call("SMEMBERS", key("links", name)), call("HKEYS", key("blobs", name))
+      end
+      found[#found + 1] = row
+    end
+  end
+  return found
+end
+
+local function passes(name)
+  local search = given.search
+  if not search then return true end
+  local status, words, user, agent = unpack(call("HMGET", key("session", name), "status", "words", "user", "agent"))
+  return status and status:sub(1, #given.status) == given.status
+    and (words:find(given.words, 1, true) or search == name or search == user or search == agent)
+end
+
+function steps.find()
+  local names = call("ZREVRANGEBYSCORE", given.index, "(" .. given.below, "-inf", "LIMIT", 0, given.count)
+  local found = { "found", #names == given.count and call("ZSCORE", given.index, names[#names]) or "" }
+  for _, name in ipairs(names) do
+    if passes(name) then found[#found + 1] = name end
+  end
+  return found
 end
 
 function steps.claim()
@@ -154,7 +204,10 @@ end
 
 function steps.post()
   if not exists(id) then return { "missing" } end
-  add_mail()
+  add_mail(given.mail)
+  local expires_at = tonumber(get(id, "expires_at"))
+  local renewed = expires_at and string.format("%.0f", expires_at - get(id, "updated_at") + now)
+  set(id, { updated_at = ARGV[2], expires_at = renewed })
   set_expiry(id, nil)
   list_expiry(id)
 end
@@ -187,7 +240,7 @@ end
 
 function leased.append()
   if given.first > tonumber(get(id, "seq")) + 1 then return { "lost" } end
-  local known = add_events(given.first)
+  local known = add_events(given.first, 6, #ARGV)
   if tonumber(get(id, "seq")) > known then
     set(id, given.fields)
     for _, spent in ipairs(given.spent) do

@@ -1,7 +1,6 @@
 """Sessions in SQL: one SQLite file for the processes of one machine, or Postgres for many machines."""
 
 import asyncio
-import hashlib
 import os
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,21 +9,21 @@ from pathlib import Path
 from typing import Any
 
 from reinlog.errors import SessionError, StoreError
-from reinlog.events import JournalEvent, Mail, decode_mail, encode
-from reinlog.journal import daily
+from reinlog.events import JournalEvent, Mail, decode_mail
+from reinlog.journal import daily, sql_rows
 from reinlog.journal.backend import FOR_UPDATE, Backend, Connection, Owners
 from reinlog.journal.leases import (
     Claim,
     Leases,
     no_content,
+    no_session,
     of_another_user,
     only_with_parent,
     still_running,
     taken_over,
 )
-from reinlog.journal.schema import ADD_SPEND, INSERT_SPEND, SEQ_BITS
+from reinlog.journal.schema import ADD_SPEND, SEQ_BITS
 from reinlog.journal.store import (
-    Copy,
     DailyUse,
     Erasure,
     Lease,
@@ -40,45 +39,8 @@ _EVENTS_PER_READ = 500
 _DELETIONS_PER_COMMIT = 200
 _DROP_MAIL = "DELETE FROM inbox WHERE session = ? AND id <= ?"
 _FENCE = f"SELECT 1 FROM sessions WHERE key = ? AND epoch = ? {FOR_UPDATE}"
-_LINK = "INSERT INTO memory_links VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
 _INFO = """SELECT id, user, agent, created_at, updated_at, status, title, turns, cost_usd, owner,
     (SELECT id FROM sessions AS above WHERE above.key = sessions.parent) FROM sessions"""
-
-
-def _insert_session(
-    db: Connection, session_id: str, user: str | None, agent: str | None, parent: int | None, status: str
-) -> bool:
-    # Postgres would use up a key for each conflict.
-    query = """INSERT INTO sessions (id, user, agent, parent, status, created_at, updated_at)
-        SELECT ?1, ?2, ?3, ?4, ?5, ?6, ?6 WHERE NOT EXISTS (SELECT 1 FROM sessions WHERE id = ?1)
-        ON CONFLICT DO NOTHING"""
-    return bool(db.execute(query, (session_id, user, agent, parent, status, int(time.time() * 1000))).rowcount)
-
-
-def _insert_blob(db: Connection, key: int, data: bytes) -> str:
-    digest = hashlib.sha256(data).hexdigest()
-    db.lock("blobs")
-    db.execute("INSERT INTO blobs VALUES (?, ?) ON CONFLICT DO NOTHING", (digest, data))
-    db.execute("INSERT INTO blob_uses VALUES (?, ?) ON CONFLICT DO NOTHING", (key, digest))
-    return digest
-
-
-def _insert_events(db: Connection, key: int, events: Sequence[JournalEvent]) -> int:
-    rows = [(key << SEQ_BITS | event.seq, encode(event).decode()) for event in events]
-    return db.executemany("INSERT INTO events VALUES (?, ?) ON CONFLICT DO NOTHING", rows).rowcount
-
-
-def _set_totals(db: Connection, key: int, at: int, tally: Tally) -> None:
-    status, title, turns, cost, _, expires_at, _ = tally
-    db.execute(
-        "UPDATE sessions SET updated_at = ?, status = ?, title = ?, turns = ?, cost_usd = ?, expires_at = ?,"
-        " words = ? WHERE key = ?",
-        (at, status, title, turns, None if cost is None else str(cost), expires_at, searchable(title), key),
-    )
-
-
-def _children(db: Connection, key: int) -> list[int]:
-    return [child for (child,) in db.execute("SELECT key FROM sessions WHERE parent = ?", (key,))]
 
 
 class SqlStore(Leases):
@@ -100,8 +62,8 @@ class SqlStore(Leases):
         self, session_id: str, *, user: str | None, agent: str | None, mail: Sequence[Mail], blobs: Sequence[bytes]
     ) -> None:
         def insert(db: Connection) -> None:
-            if _insert_session(db, session_id, user, agent, None, "new"):
-                self._post(db, session_id, mail, blobs)
+            if sql_rows.insert_session(db, session_id, user, agent, None, "new"):
+                sql_rows.insert_mail(db, self._key(db, session_id), mail, blobs)
 
         database, _ = await self._open(create=True)
         await database.write(insert, bulk=bool(blobs), flush=bool(mail))
@@ -115,11 +77,11 @@ class SqlStore(Leases):
             if parent and not db.execute(_FENCE, (parent.key, parent.epoch)).fetchone():
                 raise taken_over(parent.session_id)
             # Each run clears away its own session, if that has expired, and a few others.
-            for which in ("id = ?2 AND expires_at < ?1", "expires_at < ?1 AND ?2 NOTNULL LIMIT 5"):
-                now = int(time.time() * 1000)
-                self._delete_idle(db, presence, f"status != 'requires_action' AND {which}", now, session_id)
+            expired, now = "status != 'requires_action' AND expires_at < ?", int(time.time() * 1000)
+            self._delete_idle(db, presence, f"{expired} AND id = ?", now, session_id)
+            self._delete_idle(db, presence, f"{expired} LIMIT 5", now)
             if create:
-                _insert_session(db, session_id, user, agent, parent.key if parent else None, "running")
+                sql_rows.insert_session(db, session_id, user, agent, parent.key if parent else None, "running")
             select = "SELECT key, epoch, owner, user, parent FROM sessions"
             key, epoch, owner, belongs_to, under = self._row(db, session_id, select, FOR_UPDATE)
             if under != (parent and parent.key):
@@ -150,7 +112,7 @@ class SqlStore(Leases):
             keys = [self._key(db, session_id)]
             for key in keys:  # a parent first, so that it can claim no further child
                 db.execute("UPDATE sessions SET epoch = epoch + 1, owner = NULL WHERE key = ?", (key,))
-                keys += _children(db, key)
+                keys += sql_rows.children(db, [key])
 
         database, _ = await self._open()
         await database.write(evict, repeatable=True)
@@ -162,11 +124,11 @@ class SqlStore(Leases):
             raise StoreError(f"Session {lease.session_id!r} is full ({1 << SEQ_BITS:,} events). Start a new one.")
 
         def insert(db: Connection) -> None:
-            fence, added = db.execute(_FENCE, (lease.key, lease.epoch)), _insert_events(db, lease.key, events)
+            fence, added = db.execute(_FENCE, (lease.key, lease.epoch)), sql_rows.insert_events(db, lease.key, events)
             if not fence.fetchall():
                 raise taken_over(lease.session_id)
             if added:  # or else a later commit came first, whose totals stand
-                _set_totals(db, lease.key, events[-1].at, tally)
+                sql_rows.set_totals(db, lease.key, events[-1].at, tally)
                 spent = [key + amounts for seq, key, amounts in tally.spent if seq > events[-1].seq - added]
                 db.executemany(ADD_SPEND, spent)
                 if tally.ends_hold:
@@ -195,16 +157,16 @@ class SqlStore(Leases):
                 return events
             await asyncio.sleep(0)  # a long journal must not hold up other sessions
 
-    async def post(self, session_id: str, *mail: Mail, blobs: Sequence[bytes] = ()) -> None:
-        database, _ = await self._open()
-        await database.write(lambda db: self._post(db, session_id, mail, blobs), bulk=bool(blobs), flush=True)
-        self._announce_mail(session_id)
+    async def _post(self, session_id: str, mail: Sequence[Mail], blobs: Sequence[bytes]) -> None:
+        def post(db: Connection) -> None:
+            key = self._row(db, session_id, "SELECT key FROM sessions", FOR_UPDATE)[0]  # so ids are in commit order
+            sql_rows.insert_mail(db, key, mail, blobs)
+            # Or else the claim that comes to read the mail could find the session expired, and delete both.
+            renewal = "UPDATE sessions SET expires_at = expires_at - updated_at + ?1, updated_at = ?1 WHERE key = ?2"
+            db.execute(renewal, (int(time.time() * 1000), key))
 
-    def _post(self, db: Connection, session_id: str, mail: Sequence[Mail], blobs: Sequence[bytes]) -> None:
-        key = self._row(db, session_id, "SELECT key FROM sessions", FOR_UPDATE)[0]  # so ids are in commit order
-        for data in blobs:
-            _insert_blob(db, key, data)
-        db.executemany("INSERT INTO inbox (session, body) VALUES (?, ?)", [(key, encode(m).decode()) for m in mail])
+        database, _ = await self._open()
+        await database.write(post, bulk=bool(blobs), flush=True)
 
     async def drop_mail(self, lease: Lease, upto: int) -> None:
         database, _ = await self._open()
@@ -221,7 +183,7 @@ class SqlStore(Leases):
 
     async def put_blob(self, lease: Lease, data: bytes) -> str:
         database, _ = await self._open()
-        return await database.write(lambda db: _insert_blob(db, lease.key, data), bulk=True, repeatable=True)
+        return await database.write(lambda db: sql_rows.insert_blob(db, lease.key, data), bulk=True, repeatable=True)
 
     async def get_blob(self, session_id: str, digest: str) -> bytes:
         database, _ = await self._open()
@@ -322,26 +284,25 @@ class SqlStore(Leases):
 
     async def link_memory(self, lease: Lease, origin: str, store: str) -> None:
         database, _ = await self._open()
-        await database.write(lambda db: db.execute(_LINK, (origin, self._relative(store), lease.key)), repeatable=True)
+        await database.write(
+            lambda db: db.execute(sql_rows.ADD_LINK, (origin, self.relative(store), lease.key)), repeatable=True
+        )
 
-    def _relative(self, store: str) -> str:
+    def relative(self, store: str) -> str:
         """So that a project's folder can be moved, and a database renamed."""
         if store == str(self.location):
             return ""
         is_beside = isinstance(self.location, Path) and "://" not in store
         return os.path.relpath(store, os.path.dirname(str(self.location))) if is_beside else store
 
-    def _absolute(self, store: str) -> str:
+    def absolute(self, store: str) -> str:
         if store and isinstance(self.location, Path) and "://" not in store:
             return os.path.normpath(self.location.parent / store)
         return store or str(self.location)
 
-    async def _links(self, where: str, *values: object) -> list[Erasure]:
-        rows = await self.backend.rows(f"SELECT origin, store FROM memory_links WHERE {where}", values)
-        return sorted(Erasure(origin, self._absolute(store)) for origin, store in rows)
-
     async def erasures(self) -> list[Erasure]:
-        return await self._links("session IS NULL")
+        rows = await self.backend.rows("SELECT origin, store FROM memory_links WHERE session IS NULL", ())
+        return sorted(Erasure(origin, self.absolute(store)) for origin, store in rows)
 
     async def erased(self, done: Sequence[Erasure]) -> None:
         database, _ = await self._open()
@@ -349,57 +310,12 @@ class SqlStore(Leases):
         await database.write(lambda db: db.executemany(query, [(one.origin,) for one in done]))
         await database.tidy(shrink=False)
 
-    async def session_ids(self) -> list[str]:
-        return [
-            found for (found,) in await self.backend.rows("SELECT id FROM sessions ORDER BY key", (), may_be_slow=True)
-        ]
-
-    async def copy_out(self, session_id: str) -> Copy:
-        info = await self.session(session_id)
-        [(key, expires_at)] = await self.backend.rows("SELECT key, expires_at FROM sessions WHERE id = ?", [session_id])
-        query = "SELECT hash, data FROM blob_uses JOIN blobs USING (hash) WHERE session = ?"
-        blobs, mail = dict(await self.backend.rows(query, [key])), [one for _, one in await self.inbox(session_id)]
-        return Copy(info, expires_at, await self.events(session_id), mail, blobs, await self._links("session = ?", key))
-
-    async def copy_in(self, copy: Copy) -> None:
-        def insert(db: Connection) -> None:
-            info = copy.info
-            above = self._key(db, info.parent) if info.parent else None
-            if _insert_session(db, info.session_id, info.user, info.agent, above, info.status):
-                key = self._key(db, info.session_id)
-                db.execute("UPDATE sessions SET created_at = ? WHERE key = ?", (info.created_at, key))
-                _set_totals(db, key, info.updated_at, copy.tally)
-                _insert_events(db, key, copy.events)
-                self._post(db, info.session_id, copy.mail, list(copy.blobs.values()))
-                db.executemany(_LINK, [(origin, self._relative(store), key) for origin, store in copy.links])
-
-        database, _ = await self._open()
-        await database.write(insert, repeatable=True)
-
-    async def copy_spend_in(self, spend: Sequence[tuple[SpendKey, Spent]]) -> None:
-        database, _ = await self._open()
-        rows = [key + spent for key, spent in spend]
-        await database.write(lambda db: db.executemany(f"{INSERT_SPEND} ON CONFLICT DO NOTHING", rows), flush=True)
-
     def _delete_idle(self, db: Connection, presence: Owners, where: str, *values: object) -> int:
         query = f"SELECT key, id, owner FROM sessions WHERE parent IS NULL AND {where} {FOR_UPDATE}"
         found = db.execute(query, values).fetchall()
         keys = [key for key, session_id, owner in found if not self._is_owned(db, presence, session_id, owner)]
-        deleted = len(keys)
-        for key in keys:
-            keys += _children(db, key)
-            db.execute("DELETE FROM events WHERE id >= ? AND id < ?", (key << SEQ_BITS, key + 1 << SEQ_BITS))
-            db.execute("DELETE FROM inbox WHERE session = ?", (key,))
-            used = db.execute("DELETE FROM blob_uses WHERE session = ? RETURNING hash", (key,)).fetchall()
-            if used:
-                db.lock("blobs")
-            db.executemany(
-                "DELETE FROM blobs WHERE hash = ?1 AND NOT EXISTS (SELECT 1 FROM blob_uses WHERE hash = ?1)", used
-            )
-            db.execute("UPDATE memory_links SET session = NULL WHERE session = ?", (key,))
-            db.execute("DELETE FROM resources WHERE session = (SELECT id FROM sessions WHERE key = ?)", (key,))
-            db.execute("DELETE FROM sessions WHERE key = ?", (key,))
-        return deleted
+        sql_rows.delete_sessions(db, keys)
+        return len(keys)
 
     def _info(self, db: Connection, presence: Owners, row: Any) -> SessionInfo:
         session_id, user, agent, created_at, updated_at, status, title, turns, cost, owner, parent = row
@@ -414,5 +330,5 @@ class SqlStore(Leases):
     def _row(self, db: Connection, session_id: str, select: str, locking: str = "") -> Any:
         row = db.execute(f"{select} WHERE id = ? {locking}", (session_id,)).fetchone()
         if row is None:
-            raise SessionError(f"There is no session {session_id!r} in {self.location}.")
+            raise no_session(session_id, self.location)
         return row

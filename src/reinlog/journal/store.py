@@ -107,24 +107,6 @@ class Erasure(NamedTuple):
     store: str
 
 
-class Copy(NamedTuple):
-    """All that a store keeps of one session, on its way to another store."""
-
-    info: SessionInfo
-    expires_at: int | None
-    events: list[JournalEvent]
-    mail: list[Mail]
-    blobs: dict[str, bytes]
-    links: list[Erasure]
-
-    @property
-    def tally(self) -> Tally:
-        info = self.info
-        return Tally(
-            info.status.replace("interrupted", "running"), info.title, info.turns, info.cost_usd, (), self.expires_at
-        )
-
-
 class Store(Protocol):
     @property
     def location(self) -> Path | Url: ...
@@ -171,7 +153,10 @@ class Store(Protocol):
     async def events(self, session_id: str, *, after: int = 0, limit: int = 1 << 60) -> list[JournalEvent]: ...
 
     async def post(self, session_id: str, *mail: Mail, blobs: Sequence[bytes] = ()) -> None:
-        """All or nothing, with the content that it refers to."""
+        """All or nothing, with the content that it refers to. It counts as a use of the session.
+
+        Raises SessionBusyError if the inbox is full.
+        """
 
     async def drop_mail(self, lease: Lease, upto: int) -> None: ...
 
@@ -222,16 +207,5 @@ class Store(Protocol):
     async def erasures(self) -> list[Erasure]: ...
 
     async def erased(self, done: Sequence[Erasure]) -> None: ...
-
-    async def session_ids(self) -> list[str]:
-        """Children too, the oldest first."""
-
-    async def copy_out(self, session_id: str) -> Copy: ...
-
-    async def copy_in(self, copy: Copy) -> None:
-        """All or nothing. If the session exists, do nothing."""
-
-    async def copy_spend_in(self, spend: Sequence[tuple[SpendKey, Spent]]) -> None:
-        """Totals that exist are left as they are."""
 
     async def close(self) -> None: ...
