@@ -17,7 +17,7 @@ from cyclopts import Parameter, validators
 from reinlog.agent_file import naming, read_settings
 from reinlog.checks import require_extra
 from reinlog.cli.sessions import StoreFlag
-from reinlog.cli.terminal import say
+from reinlog.cli.terminal import Exit, say
 from reinlog.errors import ConfigError
 from reinlog.models.endpoint import read_environment
 
@@ -53,7 +53,7 @@ class Flags:
     """A file or Postgres for agents, schedules and keys, beside a Redis store; else REINLOG_RECORDS."""
 
 
-def serve(*agent_files: Path, port: int = 8400, new_key: bool = False, flags: Flags | None = None) -> None:
+def serve(*agent_files: Path, port: int = 8400, new_key: bool = False, flags: Flags | None = None) -> Exit:
     """Serve agents to the Anthropic SDK, with schedules and a web console.
 
     Args:
@@ -61,17 +61,17 @@ def serve(*agent_files: Path, port: int = 8400, new_key: bool = False, flags: Fl
         port: 8400 by default; 0 takes a free one.
         new_key: Replace the generated key, if REINLOG_API_KEY is not set.
     """
-    _run(agent_files, flags or Flags(), port, is_worker=False, new_key=new_key)
+    return _run(agent_files, flags or Flags(), port, is_worker=False, new_key=new_key)
 
 
-def worker(*agent_files: Path, port: int = 0, flags: Flags | None = None) -> None:
+def worker(*agent_files: Path, port: int = 0, flags: Flags | None = None) -> Exit:
     """Run the sessions of servers that were started with --temporal. Give it the same files and flags.
 
     Args:
         agent_files: As for the servers.
         port: For /health and /metrics; a free one by default.
     """
-    _run(agent_files, flags or Flags(), port, is_worker=True, new_key=False)
+    return _run(agent_files, flags or Flags(), port, is_worker=True, new_key=False)
 
 
 def _services(agent_files: Sequence[Path], flags: Flags, is_worker: bool) -> "Services":
@@ -108,7 +108,7 @@ def _services(agent_files: Sequence[Path], flags: Flags, is_worker: bool) -> "Se
     return Runner(options) if is_worker else Member(options)
 
 
-def _run(agent_files: Sequence[Path], flags: Flags, port: int, *, is_worker: bool, new_key: bool) -> None:
+def _run(agent_files: Sequence[Path], flags: Flags, port: int, *, is_worker: bool, new_key: bool) -> Exit:
     require_extra("server", "cronsim", "prometheus_client")
     from reinlog.server.app import listening
 
@@ -117,11 +117,10 @@ def _run(agent_files: Sequence[Path], flags: Flags, port: int, *, is_worker: boo
     with suppress(ValueError, OSError):  # each stream and each model call is a socket
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
 
-    async def run() -> None:
-        stop = asyncio.Event()
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    async def run() -> Exit:
         async with aclosing(_services(agent_files, flags, is_worker)) as services:
+            for number in (signal.SIGINT, signal.SIGTERM):
+                asyncio.get_running_loop().add_signal_handler(number, services.should_stop.set)
             await services.open()
             if key := await services.keys.set_up(services.options.api_key, renew=new_key):
                 say(f"The API key, which is shown only this once: {key}", "bold")
@@ -130,10 +129,11 @@ def _run(agent_files: Sequence[Path], flags: Flags, port: int, *, is_worker: boo
             gc.set_threshold(5_000, 10, 50)
             async with listening(services, host, port) as bound:
                 say(f"Listening on http://{f'[{host}]' if ':' in host else host}:{bound}")
-                await stop.wait()
+                await services.should_stop.wait()
                 say("Draining.")
+        return Exit.FAILED if services.has_failed else Exit.SUCCESS
 
-    asyncio.run(run())
+    return asyncio.run(run())
 
 
 def _common_store(files: list[Path]) -> str | None:

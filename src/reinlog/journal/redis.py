@@ -213,6 +213,9 @@ class RedisStore(Leases):
             raise no_session(session_id, self.location)
         return found[0]
 
+    async def existing(self, ids: Sequence[str]) -> list[str]:
+        return _texts(name for name, _ in (await self.step("read", "", ids=ids, names=["key"]))[1:])
+
     async def _find(self, index: str, below: str, count: int, **tests: str) -> tuple[list[str], str]:
         """Those that pass among so many, the newest first, and where to go on."""
         _, below, *ids = await self.step("find", "", index=index, below=below, count=count, **tests)

@@ -11,7 +11,7 @@ from typing import Any
 from reinlog.errors import SessionError, StoreError
 from reinlog.events import JournalEvent, Mail, decode_mail
 from reinlog.journal import daily, sql_rows
-from reinlog.journal.backend import FOR_UPDATE, Backend, Connection, Owners
+from reinlog.journal.backend import FOR_UPDATE, IN_LIST, Backend, Connection, Owners, listed
 from reinlog.journal.leases import (
     Claim,
     Leases,
@@ -201,6 +201,9 @@ class SqlStore(Leases):
     async def session(self, session_id: str) -> SessionInfo:
         database, presence = await self._open()
         return await database.read(lambda db: self._info(db, presence, self._row(db, session_id, _INFO)))
+
+    async def existing(self, ids: Sequence[str]) -> list[str]:
+        return [row[0] for row in await self.backend.rows(f"SELECT id FROM sessions WHERE id {IN_LIST}", [listed(ids)])]
 
     async def sessions(
         self, *, limit: int, user: str | None = None, search: str = "", status: str = "", before: str = ""

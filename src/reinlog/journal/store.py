@@ -173,6 +173,9 @@ class Store(Protocol):
 
     async def session(self, session_id: str) -> SessionInfo: ...
 
+    async def existing(self, ids: Sequence[str]) -> list[str]:
+        """Those of these sessions that are in the store."""
+
     async def sessions(
         self, *, limit: int, user: str | None = None, search: str = "", status: str = "", before: str = ""
     ) -> list[SessionInfo]:

@@ -1,12 +1,12 @@
 """Agents' versions, and the records of those that come from files."""
 
 from reinlog.agent import Agent
-from reinlog.events import Json
+from reinlog.events import Json, encode
 from reinlog.server.problems import Refused
 from reinlog.server.records import AgentRecord, EarlierVersion, Records, Served, now_ms
 from reinlog.server.toolset import OWN_NAMES
 
-_MOST_CACHED = 1_000
+_MOST_CACHED_BYTES = 16 << 20
 ALLOW: Json = {"type": "always_allow"}
 
 
@@ -14,6 +14,7 @@ class Agents:
     def __init__(self, records: Records) -> None:
         self._records = records
         self._versions: dict[tuple[str, int], AgentRecord] = {}
+        self._cached_bytes = 0
 
     async def version(self, agent_id: str, number: int | None) -> AgentRecord:
         """The latest, if no number is given."""
@@ -28,8 +29,9 @@ class Agents:
     async def of(self, session: Served) -> AgentRecord:
         if (key := (session.agent_id, session.agent_version)) not in self._versions:
             agent = await self.version(*key)
-            if len(self._versions) >= _MOST_CACHED:
-                self._versions.clear()
+            if self._cached_bytes > _MOST_CACHED_BYTES:
+                self._versions, self._cached_bytes = {}, 0
+            self._cached_bytes += len(encode(agent))
             self._versions[key] = agent
         return self._versions[key]
 
@@ -51,7 +53,7 @@ class Agents:
         for agent_id, agent in files.items():
             if not await self._records.add(AgentRecord(id=agent_id, spec=(spec := _spec_of(agent)), is_from_file=True)):
                 await self.revise(await self._records.set(AgentRecord, agent_id, archived_at=None), spec, {})
-        for known in await self._records.find(AgentRecord, states=["active"]):
+        async for _, known in self._records.scan(AgentRecord, states=["active"]):
             if known.is_from_file and known.id not in files:
                 await self._records.set(AgentRecord, known.id, archived_at=now_ms())
 

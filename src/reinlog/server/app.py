@@ -1,15 +1,28 @@
 """The server from start to stop."""
 
+import asyncio
+import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from aiohttp.typedefs import Handler
 
 from reinlog.errors import ConfigError, ReinlogError
 from reinlog.server.api.routes import add_metrics, add_routes
 from reinlog.server.console.pages import add_console
-from reinlog.server.options import MAX_BODY_BYTES
 from reinlog.server.services import Services
+
+log = logging.getLogger("reinlog.server.http")
+# aiohttp answers a malformed request with a 400, and would also log a traceback that quotes it, perhaps with its key.
+log.addFilter(lambda record: not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError)))
+
+
+@web.middleware
+async def _finish_changes(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """A client that hangs up ends its stream or its read at once, but must not leave a change half made."""
+    return await (handler(request) if request.method == "GET" else asyncio.shield(handler(request)))
 
 
 def make_app(services: Services) -> web.Application:
@@ -24,7 +37,7 @@ def make_app(services: Services) -> web.Application:
     async def count(request: web.Request, response: web.StreamResponse) -> None:
         services.metrics.requests.labels(response.status).inc()
 
-    app = web.Application(client_max_size=MAX_BODY_BYTES)
+    app = web.Application(middlewares=[_finish_changes])
     app.router.add_get("/health", health)
     app.on_response_prepare.append(count)
     add_metrics(app, services)
@@ -37,7 +50,14 @@ def make_app(services: Services) -> web.Application:
 @asynccontextmanager
 async def listening(services: Services, host: str, port: int) -> AsyncIterator[int]:
     """Gives the port. On the way out it drains, and goes on accepting messages for the next start meanwhile."""
-    runner = web.AppRunner(make_app(services), access_log=None, shutdown_timeout=1)
+    runner = web.AppRunner(
+        make_app(services),
+        access_log=None,
+        logger=log,
+        shutdown_timeout=1,
+        handler_cancellation=True,
+        auto_decompress=False,
+    )
     await runner.setup()
     try:
         try:

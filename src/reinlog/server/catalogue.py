@@ -25,6 +25,7 @@ from reinlog.server.options import Options
 from reinlog.server.problems import unsupported
 from reinlog.server.records import Served
 from reinlog.server.toolset import OWN_NAMES, WORKER_TOOLS, HandedOut, OnAWorker, WebFetch, reachable
+from reinlog.server.workspaces import Workspaces
 from reinlog.settings import Settings
 from reinlog.tools.definition import legal_name
 
@@ -68,10 +69,10 @@ def check_budget(agent: Agent, budget: Decimal | None) -> None:
 
 
 class Catalogue:
-    def __init__(self, options: Options, workspaces: Path) -> None:
+    def __init__(self, options: Options, workspaces: Workspaces) -> None:
         """This blocks, and raises ConfigError for a file that is wrong."""
         self._options, self._workspaces = options, workspaces
-        self._nowhere = workspaces / "none"  # until a session gives an agent its own
+        self._nowhere = workspaces.nowhere
         self._kept: dict[bytes, Agent] = {}
         self._users: Counter[bytes] = Counter()
         self._building = asyncio.Lock()
@@ -92,11 +93,6 @@ class Catalogue:
                 if (agent_id := f"agent_{legal_name(str(settings['name']))}") in self.files:
                     raise ConfigError(f"another file's agent is also named {settings['name']!r}. Give one a name.")
                 self.files[agent_id] = path, settings, used
-
-    def make_folders(self) -> None:
-        self._nowhere.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if not (ignored := self._workspaces / ".gitignore").exists():
-            ignored.write_text("*\n")
 
     @asynccontextmanager
     async def agent(self, agent_id: str | None, spec: Json, config: Json) -> AsyncIterator[Agent]:
@@ -205,22 +201,19 @@ class Catalogue:
             ) from None
         return {"url": url, "public_only": not host.may_be_private}
 
-    def workspace_of(self, session_id: str) -> Path:
-        return self._workspaces / session_id
-
-    def stored_workspaces(self) -> list[str]:
-        return [name for name in os.listdir(self._workspaces) if name.startswith("sesn_")]
-
     def setup_for(self, agent: Agent, session: Served) -> Setup:
         """Raises ConfigError if the session's budget cannot hold for its models."""
-        folder = self.workspace_of(session.id)
-        folder.mkdir(mode=0o700, exist_ok=True)
+        folder = self._workspaces.make(session.id)
         setup = relocate(agent.setup, folder if agent.workspace is self._nowhere else agent.setup.workspace.root)
         if session.budget_usd is not None:
             setup.settings = _within_budget(agent, session.budget_usd)
             setup.read_limits()
         file = self.files[session.agent_id][0] if session.agent_id in self.files else None
-        paths = {"file": file, "defaults": None if file else self._options.defaults, "workspaces": self._workspaces}
+        paths = {
+            "file": file,
+            "defaults": None if file else self._options.defaults,
+            "workspaces": self._workspaces.root,
+        }
         # Enough to build this again for a replay. A base URL may hold a password.
         origin: Json = {key: path and os.path.abspath(path) for key, path in paths.items()}
         overrides = {key: value for key, value in self._options.overrides.items() if key == "model"}

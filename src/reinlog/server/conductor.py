@@ -53,7 +53,7 @@ async def _run(services: "Services", session: Served) -> State:
         if environment.is_self_hosted:
             await services.work.offer(session)  # a worker can be on its way while the model thinks
         await agent.prepare()
-        if session.has_workspace and not (folder := services.catalogue.workspace_of(session.id)).is_dir():
+        if session.has_workspace and not (folder := services.workspaces.of(session.id)).is_dir():
             raise ConfigError(
                 f"The session's workspace {folder} is missing. Restore it, or give every worker the same --workspaces."
             )
@@ -74,20 +74,21 @@ def _may_write(setup: Setup) -> bool:
 
 async def _settle(services: "Services", session: Served, state: State, is_stalled: bool) -> bool:
     ending, handed_out = state.prompt.ending, [call.call.name for call in state.handed_out()]
-    needs_worker = not WORKER_TOOLS.isdisjoint(handed_out)
+    needs_worker = not is_stalled and not WORKER_TOOLS.isdisjoint(handed_out)
     is_with_worker = needs_worker and WORKER_TOOLS.issuperset(handed_out) and not state.pending()
     if needs_worker:
         await services.work.offer(session)
     if ending and ending.seq > session.notified and not is_with_worker:
         await services.webhooks.run_ended(session.id, ending)
+    wakes = (await services.records.need(Served, session.id)).wakes
     has_mail = not is_stalled and bool(await services.store.inbox(session.id))
-    await services.records.set(
-        Served,
-        session.id,
-        is_running=has_mail or is_with_worker or (state.status == "running" and bool(state.seq)),
-        is_stalled=is_stalled,
-        bill=state.ledger.session.as_bill(),
-        active_ms=state.duration_ms,
-        notified=ending.seq if ending else session.notified,
-    )
+
+    def settle(record: Served) -> None:
+        if record.wakes == wakes:  # or else input has come since the look at the inbox, and another run will follow
+            record.is_running = has_mail or is_with_worker or (state.status == "running" and bool(state.seq))
+            record.is_stalled = is_stalled
+        record.bill, record.active_ms = state.ledger.session.as_bill(), state.duration_ms
+        record.notified = ending.seq if ending else session.notified
+
+    await services.records.change(Served, session.id, settle)
     return has_mail

@@ -8,6 +8,8 @@ from itertools import chain
 
 from reinlog import events as ev
 from reinlog.journal import Store
+from reinlog.server.limits import MAX_STREAMS
+from reinlog.server.problems import Refused
 
 PAGE = 200
 _MOST_BUFFERED = 500
@@ -80,18 +82,19 @@ class Hub:
         self._store = store
         self._followers: defaultdict[str, set[Follower]] = defaultdict(set)
         self._is_closed = False
-
-    @property
-    def count(self) -> int:
-        return sum(map(len, self._followers.values()))
+        self.count = 0
 
     @contextmanager
     def follow(self, session_id: str) -> Iterator[Follower]:
+        if self.count >= MAX_STREAMS:
+            raise Refused(429, f"The server has {MAX_STREAMS:,} open streams. Close some, or add a server.")
+        self.count += 1
         self._followers[session_id].add(follower := Follower(self._store, session_id))
         follower.is_ended = self._is_closed
         try:
             yield follower
         finally:
+            self.count -= 1
             self._followers[session_id].remove(follower)
             if not self._followers[session_id]:
                 del self._followers[session_id]

@@ -7,8 +7,6 @@ from pathlib import Path
 from reinlog.events import Json
 from reinlog.journal.location import Url, locate
 
-MAX_BODY_BYTES = 32 << 20
-
 
 @dataclass
 class Options:
@@ -16,9 +14,7 @@ class Options:
     defaults: Path | None = None  # settings for the agents that clients create
     overrides: Json = field(default_factory=dict)  # from flags, for every agent
     store: str | None = field(default=None, repr=False)
-    records: str | None = field(
-        default=None, repr=False
-    )  # where agents, schedules and keys are kept, if not in the store
+    records: str | None = field(default=None, repr=False)  # for agents, schedules and keys, if not the store
     temporal: str | None = None
     workspaces: Path | None = None
     allowed_hosts: Sequence[str] = ()  # private ones that clients' agents may reach

@@ -10,5 +10,10 @@ class Refused(ReinlogError):
         self.status, self.details = status, details
 
 
+class Overlap(Refused):
+    def __init__(self) -> None:
+        super().__init__(409, "The deployment's last run is still going, and runs do not overlap.")
+
+
 def unsupported(what: str, instead: str = "") -> ConfigError:
     return ConfigError(f"{what} is not supported by this server. {instead}".strip())

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable, Sequence
 from decimal import Decimal
 from hashlib import sha256
 from typing import Any, ClassVar, Literal, TypeVar
@@ -12,7 +12,11 @@ from msgspec import Struct
 
 from reinlog.events import Bill, Json, encode
 from reinlog.journal.resources import Query, Resources, Row
+from reinlog.server.limits import MAX_RECORD_BYTES
 from reinlog.server.problems import Refused
+
+_NEVER = 1 << 62
+_ROWS_PER_READ, _IDS_PER_READ = 25, 500
 
 
 def now_ms() -> int:
@@ -26,6 +30,7 @@ def new_id(prefix: str, *seed: object) -> str:
 
 class Record(Struct, kw_only=True, omit_defaults=True):
     KIND: ClassVar[str]
+    PASSING: ClassVar[Sequence[str]] = ()  # states that few are in, however many have been
     id: str
     created_at: int = msgspec.field(default_factory=now_ms)
     updated_at: int = msgspec.field(default_factory=now_ms)
@@ -64,6 +69,7 @@ class Served(Record, kw_only=True):
     """A session, as far as its journal does not describe it."""
 
     KIND = "session"
+    PASSING = ("running",)
     agent_id: str
     agent_version: int
     environment_id: str
@@ -73,6 +79,7 @@ class Served(Record, kw_only=True):
     title: str | None = None
     budget_usd: Decimal | None = None
     is_running: bool = False  # or queued, or waiting for a worker
+    wakes: int = 0  # so that the end of a run can tell that input has just come
     is_stalled: bool = False  # its run could not start, so only new input or a restart tries again
     has_workspace: bool = False  # its tools may have written there
     bill: Bill = Bill()  # as of its last run
@@ -111,6 +118,7 @@ class Deployment(Record, kw_only=True):
     def columns(self) -> Json:
         return {
             "parent": self.agent_id,
+            "number": self.next_at or _NEVER,
             "state": "archived" if self.archived_at else "paused" if self.paused_by else "active",
         }
 
@@ -133,6 +141,7 @@ class Work(Record, kw_only=True):
     """One worker's turn at a session."""
 
     KIND = "work item"
+    PASSING = ("queued", "starting", "active", "stopping")
     environment_id: str
     session_id: str
     state: Literal["queued", "starting", "active", "stopping", "stopped"] = "queued"
@@ -156,6 +165,9 @@ class Notification(Record, kw_only=True):
     attempts: int = 0
     due_at: int = 0
 
+    def columns(self) -> Json:
+        return {"number": self.due_at}
+
 
 class Credential(Record, kw_only=True):
     """The server's generated key, or a login to the console."""
@@ -173,6 +185,12 @@ def _row(record: Record, revision: int = 0) -> Row:
     )
 
 
+def check_size(record: R) -> R:
+    if len(encode(record)) > MAX_RECORD_BYTES:
+        raise Refused(413, f"The {record.KIND} would have over {MAX_RECORD_BYTES >> 20} MB.")
+    return record
+
+
 class Records:
     def __init__(self, resources: Resources) -> None:
         self._resources = resources
@@ -186,6 +204,13 @@ class Records:
         row = await self._row(kind, record_id)
         return msgspec.json.decode(row.body, type=kind) if row else None
 
+    async def get_many(self, kind: type[R], ids: Sequence[str]) -> dict[str, R]:
+        found: dict[str, R] = {}
+        for at in range(0, len(ids), _IDS_PER_READ):
+            rows = await self._resources.get_many(ids[at : at + _IDS_PER_READ])
+            found |= {row.id: msgspec.json.decode(row.body, type=kind) for row in rows if row.kind == kind.KIND}
+        return found
+
     async def need(self, kind: type[R], record_id: str) -> R:
         if (record := await self.get(kind, record_id)) is None:
             raise _missing(kind, record_id)
@@ -194,6 +219,10 @@ class Records:
     async def add(self, record: Record) -> bool:
         """False if it is there already."""
         return await self._resources.add(_row(record))
+
+    async def add_alone(self, record: Record) -> bool:
+        """False if another is in the same state under the same tag."""
+        return await self._resources.add_alone(_row(record))
 
     async def change(self, kind: type[R], record_id: str, edit: Callable[[R], object]) -> R:
         """`edit` is called again if another writer came first. It may raise, and then nothing changes."""
@@ -214,11 +243,22 @@ class Records:
         return await self.change(kind, record_id, edit)
 
     async def find(self, kind: type[R], **query: Any) -> list[R]:
-        return [record for _, record in await self.find_with_positions(kind, **query)]
+        return [msgspec.json.decode(row.body, type=kind) for row in await self._resources.find(_query(kind, query))]
 
-    async def find_with_positions(self, kind: type[R], **query: Any) -> list[tuple[int, R]]:
-        rows = await self._resources.find(Query(kind.KIND, **query))
-        return [(row.position, msgspec.json.decode(row.body, type=kind)) for row in rows]
+    async def scan(self, kind: type[R], **query: Any) -> AsyncGenerator[tuple[int, R], None]:
+        """With their positions. Few are in memory at once."""
+        wanted = _query(kind, query)._replace(limit=_ROWS_PER_READ)
+        while True:
+            for row in (rows := await self._resources.find(wanted)):
+                yield row.position, msgspec.json.decode(row.body, type=kind)
+            if len(rows) < _ROWS_PER_READ:
+                return
+            wanted = wanted._replace(after=rows[-1].position)
+
+
+def _query(kind: type[Record], given: Json) -> Query:
+    states = set(given.get("states") or ())
+    return Query(kind.KIND, states_are_rare=bool(states) and states.issubset(kind.PASSING), **given)
 
 
 def _missing(kind: type[Record], record_id: str) -> Refused:

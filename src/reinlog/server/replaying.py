@@ -27,6 +27,6 @@ async def served_setup(session_id: str, origin: Json, overrides: Json) -> AsyncI
     async with aclosing(Services(options)) as services:
         if (session := await services.records.get(Served, session_id)) is None:
             raise Refused(404, "This is a copy of a served session. Name an agent file to replay it with.")
-        services.catalogue.make_folders()
+        services.workspaces.prepare()
         async with services.sessions.agent_of(session) as (agent, _):
             yield services.catalogue.setup_for(agent, session)

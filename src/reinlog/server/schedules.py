@@ -3,9 +3,9 @@
 A tick's run and session have ids that follow from the tick, so it fires once however often it is tried.
 """
 
-import asyncio
 import logging
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import datetime
 from decimal import Decimal
 from itertools import islice
@@ -22,7 +22,7 @@ from reinlog.checks import convert_setting
 from reinlog.errors import ConfigError
 from reinlog.events import Json
 from reinlog.server.api.content import first_delivery
-from reinlog.server.problems import Refused
+from reinlog.server.problems import Overlap, Refused
 from reinlog.server.records import AgentRecord, Cron, Deployment, DeploymentRun, Environment, Served, new_id, now_ms
 
 if TYPE_CHECKING:
@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("reinlog.server")
 DEFAULT_ENVIRONMENT = "env_default"
+_FULL_LOOK_MS = 600_000
+_MOST_CRON_CHARACTERS = 256
 
 
 class _InAFile(Struct, forbid_unknown_fields=True):
@@ -63,6 +65,8 @@ def checked(cron: Cron) -> Cron:
     except (KeyError, ValueError, OSError):
         raise ConfigError(f"schedule: {cron.timezone!r:.80} is not a time zone such as Asia/Ho_Chi_Minh.") from None
     try:
+        if len(cron.expression) > _MOST_CRON_CHARACTERS:
+            raise CronSimError(f"It can have {_MOST_CRON_CHARACTERS} characters")
         if len(cron.expression.split()) != 5 or next_tick(cron, now_ms()) is None:
             raise CronSimError("It needs five fields, and must come round some day")
     except CronSimError as error:
@@ -77,10 +81,16 @@ def set_cron(deployment: Deployment, cron: Cron | None) -> None:
         deployment.next_at = next_tick(cron, now_ms())
 
 
+def _mind_the_clock(deployment: Deployment) -> None:
+    """After it was set back. Ticks that have fired stay fired."""
+    if deployment.updated_at > (now := now_ms()):
+        deployment.next_at = next_tick(deployment.cron, now)
+
+
 class Schedules:
     def __init__(self, services: "Services") -> None:
         self._services, self._records = services, services.records
-        self._starting = asyncio.Lock()
+        self._last_look = self._last_full_look = 0
 
     async def register_files(self) -> None:
         served = set()
@@ -95,7 +105,7 @@ class Schedules:
                         raise ConfigError(f"schedules: two are named {name!r}.")
                     served.add(deployment_id)
                     await self._register(deployment_id, name, agent, entry)
-        for known in await self._records.find(Deployment, states=["active", "paused"]):
+        async for _, known in self._records.scan(Deployment, states=["active", "paused"]):
             if known.is_from_file and known.id not in served:
                 await self._records.set(Deployment, known.id, archived_at=now_ms(), cron=None, next_at=None)
 
@@ -130,17 +140,16 @@ class Schedules:
 
     async def fire_due(self) -> None:
         now = now_ms()
-        for deployment in await self._records.find(Deployment, states=["active"]):
-            if (due := deployment.next_at) is None:
-                continue
-            if due > now:
-                if deployment.updated_at > now:  # the clock was set back. Ticks that have fired stay fired.
-                    await self._records.set(Deployment, deployment.id, next_at=next_tick(deployment.cron, now))
-                continue
-            async with self._starting:
-                if not await self._is_busy(deployment, new_id("sesn", new_id("drun", deployment.id, due))):
-                    await self.start(deployment, due)
-                    await self._move_on(deployment.id, due)
+        # Those that are not due matter only if a clock was set back, here or on another machine.
+        is_full = now < self._last_look or now > self._last_full_look + _FULL_LOOK_MS
+        self._last_look, self._last_full_look = now, now if is_full else self._last_full_look
+        async for _, one in self._records.scan(Deployment, states=["active"], number_up_to=None if is_full else now):
+            if one.next_at is not None and one.next_at <= now:
+                with suppress(Overlap):  # the tick stays due
+                    await self._start(one, one.next_at)
+                    await self._move_on(one.id, one.next_at)
+            elif one.next_at is not None and one.updated_at > now:
+                await self._records.change(Deployment, one.id, _mind_the_clock)
 
     async def _move_on(self, deployment_id: str, due: int) -> None:
         """From now, so that one run stands for all the ticks that were missed."""
@@ -151,19 +160,20 @@ class Schedules:
 
         await self._records.change(Deployment, deployment_id, move_on)
 
-    async def _is_busy(self, deployment: Deployment, but_for: str = "") -> bool:
-        return any(one.id != but_for for one in await self._records.find(Served, tag=deployment.id, states=["running"]))
-
     async def run_now(self, deployment: Deployment) -> DeploymentRun:
-        async with self._starting:
-            if await self._is_busy(deployment):
-                raise Refused(409, "The deployment's last run is still going, and runs do not overlap.")
-            return await self.start(deployment, None)
+        return await self._start(deployment, None)
 
-    async def start(self, deployment: Deployment, tick: int | None) -> DeploymentRun:
+    async def _start(self, deployment: Deployment, tick: int | None) -> DeploymentRun:
+        """Raises Overlap."""
         run_id = new_id("drun") if tick is None else new_id("drun", deployment.id, tick)
         if known := await self._records.get(DeploymentRun, run_id):
             return known
+        running, session_id = (
+            await self._records.find(Served, tag=deployment.id, states=["running"]),
+            new_id("sesn", run_id),
+        )
+        if any(one.id != session_id for one in running):
+            raise Overlap
         agent: Json = {"agent_id": deployment.agent_id, "agent_version": deployment.agent_version}
         run = DeploymentRun(id=run_id, deployment_id=deployment.id, scheduled_at=tick, **agent)
         run.error = await self._obstacle(deployment)
@@ -171,8 +181,10 @@ class Schedules:
             await self.pause(deployment.id, run.error[0])
         elif not run.error:
             try:
-                run.session_id = await self._start_session(deployment, new_id("sesn", run_id))
-            except ConfigError as error:
+                run.session_id = await self._start_session(deployment, session_id)
+            except Overlap:
+                raise
+            except (ConfigError, Refused) as error:
                 run.error = "session_creation_rejected_error", str(error)
         if run.error:
             log.warning("The deployment %s did not start: %s", deployment.id, run.error[1])

@@ -5,12 +5,13 @@ import logging
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from reinlog.errors import ReinlogError
+from reinlog.errors import ConfigError, ReinlogError
 from reinlog.journal import open_backend, open_store
 from reinlog.journal.location import locate
 from reinlog.journal.resources import Resources
 from reinlog.journal.sql import SqlStore
 from reinlog.server.agents import Agents
+from reinlog.server.api.transcripts import Transcripts
 from reinlog.server.catalogue import Catalogue
 from reinlog.server.conductor import advance
 from reinlog.server.hub import Hub
@@ -23,6 +24,7 @@ from reinlog.server.schedules import DEFAULT_ENVIRONMENT, Schedules
 from reinlog.server.sessions import Sessions
 from reinlog.server.webhooks import Webhooks
 from reinlog.server.work import WorkQueue
+from reinlog.server.workspaces import Workspaces
 
 log = logging.getLogger("reinlog.server")
 CLOUD = {"type": "cloud", "networking": {"type": "unrestricted"}}
@@ -41,11 +43,14 @@ class Services:
         self.records, self.hub = Records(self.resources), self._make_hub()
         self.webhooks = Webhooks(self.records, options.webhook_url, options.webhook_secret)
         self.keys, self.agents = Keys(self.records), Agents(self.records)
-        self.catalogue = Catalogue(options, (options.workspaces or self.backend.folder / "workspaces").resolve())
+        folder = (options.workspaces or self.backend.folder / "workspaces").resolve()
+        self.workspaces, self.transcripts = Workspaces(folder, self.backend.location), Transcripts(self.store)
+        self.catalogue = Catalogue(options, self.workspaces)
         self.sessions, self.work, self.schedules = Sessions(self), WorkQueue(self), Schedules(self)
         self.queue = self._make_queue()
         self.metrics.gauge("streams_open", "Event streams.", lambda: self.hub.count)
         self._chores: list[asyncio.Task[None]] = []
+        self.should_stop, self.has_failed = asyncio.Event(), False
 
     def _make_hub(self) -> Hub:
         return Hub(self.store)
@@ -60,7 +65,10 @@ class Services:
         """Raises for whatever is wrong with the store or the agent files."""
         await self.store.open()
         await self.backend.connect(create=True)
-        self.catalogue.make_folders()
+        try:
+            self.workspaces.prepare()
+        except OSError as error:
+            raise ConfigError(f"Cannot use {self.workspaces.root} for workspaces: {error.strerror}.") from None
         await self.records.add(Environment(id=DEFAULT_ENVIRONMENT, name="default", config=CLOUD))
         files = {}
         for agent_id in self.catalogue.files:
@@ -78,15 +86,16 @@ class Services:
     async def wake_unfinished(self) -> None:
         """Go on with whatever the last process left."""
         unfinished = [one.id for one in await self.records.find(Served, states=["running"], newest_first=False)]
-        for session_id in await self.queue.unknown([*dict.fromkeys([*unfinished, *await self.store.with_mail()])]):
+        with_mail = await self.records.get_many(Served, await self.store.with_mail())
+        for session_id in await self.queue.unknown([*dict.fromkeys([*unfinished, *with_mail])]):
             await self.queue.wake(session_id)
 
     async def notice_mail(self) -> None:
         """Such as from `reinlog approve`."""
-        for session_id in await self.queue.unknown(await self.store.with_mail()):
-            session = await self.records.get(Served, session_id)
-            if session and not session.is_stalled and not session.archived_at:
-                await self.queue.wake(session_id)
+        served = await self.records.get_many(Served, await self.store.with_mail())
+        ready = [one.id for one in served.values() if not one.is_stalled and not one.archived_at]
+        for session_id in await self.queue.unknown(ready):
+            await self.queue.wake(session_id)
 
     async def drain(self) -> None:
         await self.queue.drain(self.options.drain_seconds)

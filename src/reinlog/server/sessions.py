@@ -1,7 +1,6 @@
 """What the API, the console and schedules do to sessions."""
 
 import asyncio
-import shutil
 import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
@@ -12,17 +11,19 @@ from typing import TYPE_CHECKING
 from reinlog import events as ev
 from reinlog.agent import Agent, check_prompt
 from reinlog.checks import check_id
-from reinlog.errors import SessionError
+from reinlog.errors import ConfigError, SessionBusyError, SessionError
 from reinlog.journal.resources import Query
 from reinlog.loop.inbox import find_question
 from reinlog.memory.erasure import erase_orphans
 from reinlog.server.catalogue import check_budget
-from reinlog.server.problems import Refused
+from reinlog.server.problems import Overlap, Refused
 from reinlog.server.records import Environment, Served, now_ms, require_active
 from reinlog.tools.attachments import Prepared
 
 if TYPE_CHECKING:
     from reinlog.server.services import Services
+
+_SWEPT_AT_ONCE = 500
 
 
 @dataclass
@@ -54,10 +55,9 @@ class Sessions:
     @asynccontextmanager
     async def agent_of(self, session: Served) -> AsyncIterator[tuple[Agent, Environment]]:
         services = self._services
-        record, environment = (
-            await services.agents.of(session),
-            await self._records.need(Environment, session.environment_id),
-        )
+        record = await services.agents.of(session)
+        if (environment := await self._records.get(Environment, session.environment_id)) is None:
+            raise ConfigError(f"The session's environment {session.environment_id} has been deleted.")
         file_id = record.id if record.is_from_file else None
         async with services.catalogue.agent(file_id, session.spec or record.spec, environment.config) as agent:
             yield agent, environment
@@ -81,7 +81,11 @@ class Sessions:
         await self._store.create(
             session.id, user=session.user, agent=agent.name, mail=delivery.mail, blobs=delivery.blobs
         )
-        await self._records.add(session)
+        if not session.deployment_id:
+            await self._records.add(session)
+        elif not await self._records.add_alone(session):  # another process was quicker
+            await self._remove_journal(session.id)
+            raise Overlap
         if delivery.mail:
             await self._services.queue.wake(session.id)
         return session
@@ -98,7 +102,10 @@ class Sessions:
     async def deliver(self, session_id: str, delivery: Delivery) -> None:
         """Also to a session that is not served, whose own process then has to go on with it."""
         if session := await self._records.get(Served, session_id):
-            await self.check(require_active(session), delivery)
+            require_active(session)
+            # A session whose agent no longer works must still be able to stop.
+            if not all(isinstance(mail, ev.CancelRequested) for mail in delivery.mail):
+                await self.check(session, delivery)
         for child, mail in delivery.to_children:
             await self._store.post(child, mail)
         await self._store.post(session_id, *delivery.mail, blobs=delivery.blobs)
@@ -106,7 +113,10 @@ class Sessions:
             await self.wake(session_id)
 
     async def wake(self, session_id: str) -> None:
-        await self._records.set(Served, session_id, is_running=True, is_stalled=False)
+        def wake(session: Served) -> None:
+            session.is_running, session.is_stalled, session.wakes = True, False, session.wakes + 1
+
+        await self._records.change(Served, session_id, wake)
         await self._services.queue.wake(session_id)
 
     async def archive(self, session_id: str) -> Served:
@@ -119,7 +129,7 @@ class Sessions:
 
     async def delete(self, session_id: str) -> None:
         _require_idle(await self._records.need(Served, session_id))
-        await self._store.delete(session_id)
+        await self._remove_journal(session_id)
         await self._services.resources.remove_those_of(session_id)
         self._services.hub.end(session_id)
         await self._remove_workspace(session_id)
@@ -129,23 +139,30 @@ class Sessions:
         """Sessions are also deleted by `reinlog prune`, and when their time to live is over."""
         if self._services.options.records:  # which the store cannot delete with a session
             await self._sweep_records()
-        for session_id in await asyncio.to_thread(self._services.catalogue.stored_workspaces):
-            if not await self._records.get(Served, session_id):
+        ids = await asyncio.to_thread(self._services.workspaces.sessions)
+        for some in (ids[at : at + _SWEPT_AT_ONCE] for at in range(0, len(ids), _SWEPT_AT_ONCE)):
+            for session_id in set(some).difference(await self._records.get_many(Served, some)):
                 await self._remove_workspace(session_id)
             await asyncio.sleep(0)
 
     async def _sweep_records(self) -> None:
         after = None
-        while page := await self._services.resources.find(Query(Served.KIND, limit=500, after=after)):
-            after = page[-1].position
-            for row in page:
-                try:
-                    await self._store.session(row.id)
-                except SessionError:
-                    await self._services.resources.remove_those_of(row.id)
+        while page := await self._services.resources.find(Query(Served.KIND, limit=_SWEPT_AT_ONCE, after=after)):
+            after, ids = page[-1].position, [row.id for row in page]
+            for session_id in set(ids).difference(await self._store.existing(ids)):
+                await self._services.resources.remove_those_of(session_id)
+            await asyncio.sleep(0)
+
+    async def _remove_journal(self, session_id: str) -> None:
+        try:
+            await self._store.delete(session_id)
+        except SessionBusyError:
+            raise
+        except SessionError:
+            pass  # it has expired, or was pruned
 
     async def _remove_workspace(self, session_id: str) -> None:
-        await asyncio.to_thread(shutil.rmtree, self._services.catalogue.workspace_of(session_id), ignore_errors=True)
+        await asyncio.to_thread(self._services.workspaces.remove, session_id)
 
 
 def _require_idle(session: Served) -> Served:

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import hmac
 import logging
+from contextlib import suppress
 
 import aiohttp
 from yarl import URL
@@ -17,19 +18,24 @@ from reinlog.server.records import Notification, Records, new_id, now_ms
 log = logging.getLogger("reinlog.server")
 _TYPES = {"requires_action": "session.requires_action", "error_max_budget_usd": "session.budget_reached"}
 _LONGEST_WAIT_MS, _KEEP_MS = 3_600_000, 3 * 86_400_000
-_AT_ONCE, _SECONDS = 20, 10
+_AT_ONCE, _MOST_ROUNDS, _SECONDS = 50, 100, 15
+
+
+def _checked(text: str) -> URL:
+    with suppress(ValueError):
+        if (url := URL(text)).scheme in ("http", "https") and url.host and url.port:
+            return url
+    raise ConfigError("--webhook must be an http(s) URL.")
 
 
 class Webhooks:
     def __init__(self, records: Records, url: str | None, secret: str | None) -> None:
-        self._records, self._url = records, url
-        if url and not url.startswith(("http://", "https://")):
-            raise ConfigError("--webhook must be an http(s) URL.")
+        self._records, self._url = records, _checked(url) if url else None
         try:
             self._key = base64.b64decode((secret or "").removeprefix("whsec_"), validate=True)
         except ValueError:
             self._key = b""
-        if url and len(self._key) < 16:
+        if url and len(self._key) < 24:
             raise ConfigError("--webhook needs REINLOG_WEBHOOK_SECRET. Make one with: openssl rand -base64 32")
 
     async def run_ended(self, session_id: str, ending: RunEnded) -> None:
@@ -42,20 +48,16 @@ class Webhooks:
             await self._records.add(Notification(id=new_id("event", data["id"], occasion), data=data))
 
     async def send_due(self) -> None:
-        if not self._url:
-            return
-        due = [one for one in await self._records.find(Notification, newest_first=False) if one.due_at <= now_ms()]
-        if due:
-            connector = aiohttp.TCPConnector(limit=_AT_ONCE)
-            timeout = aiohttp.ClientTimeout(sock_connect=_SECONDS, sock_read=_SECONDS)
-            async with aiohttp.ClientSession(connector=connector, timeout=timeout) as client:
-                await asyncio.gather(*(self._send(client, URL(self._url), one) for one in due[: 10 * _AT_ONCE]))
+        for _ in range(_MOST_ROUNDS):
+            query: Json = {"number_up_to": now_ms(), "newest_first": False, "limit": _AT_ONCE}
+            if not (self._url and (due := await self._records.find(Notification, **query))):
+                return
+            async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=_SECONDS)) as client:
+                await asyncio.gather(*(self._send(client, self._url, one) for one in due))
 
     async def _send(self, client: aiohttp.ClientSession, url: URL, one: Notification) -> None:
-        body, sent = (
-            encode({"type": "event", "id": one.id, "created_at": iso(one.created_at), "data": one.data}),
-            now_ms() // 1000,
-        )
+        body = encode({"type": "event", "id": one.id, "created_at": iso(one.created_at), "data": one.data})
+        sent = now_ms() // 1000
         signature = base64.b64encode(hmac.digest(self._key, f"{one.id}.{sent}.".encode() + body, "sha256")).decode()
         headers = {"webhook-id": one.id, "webhook-timestamp": str(sent), "webhook-signature": f"v1,{signature}"}
         headers["content-type"] = "application/json"

@@ -5,8 +5,8 @@ its last worker can have seen are closed as unknown.
 """
 
 import asyncio
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing, suppress
 from typing import TYPE_CHECKING
 
 from reinlog import events as ev
@@ -62,13 +62,17 @@ class WorkQueue:
             await self._services.sessions.wake(work.session_id)
         return bool(lost)
 
+    def _queued(self, environment_id: str) -> AsyncGenerator[tuple[int, Work], None]:
+        return self._records.scan(Work, parent=environment_id, states=["queued"], newest_first=False)
+
     async def poll(self, environment_id: str, block_ms: int, reclaim_ms: int) -> tuple[Work, str] | None:
         """An item, with the token that its worker is to use."""
         deadline = asyncio.get_running_loop().time() + block_ms / 1000
         while True:
-            for work in await self._records.find(Work, parent=environment_id, states=["queued"], newest_first=False):
-                with suppress(_Taken, Refused):
-                    return await self._deliver(work, reclaim_ms)
+            async with aclosing(self._queued(environment_id)) as queued:
+                async for _, work in queued:
+                    with suppress(_Taken, Refused):
+                        return await self._deliver(work, reclaim_ms)
             if asyncio.get_running_loop().time() + _POLL_SECONDS > deadline:
                 return None
             await asyncio.sleep(_POLL_SECONDS)

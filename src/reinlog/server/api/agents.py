@@ -14,6 +14,7 @@ from reinlog.server.api.call import (
     MetadataPatch,
     Name,
     Number,
+    Page,
     Paging,
     Params,
     Route,
@@ -25,7 +26,7 @@ from reinlog.server.api.call import (
 )
 from reinlog.server.api.specs import BLANK, Changes, spec_view
 from reinlog.server.catalogue import ON_WORKERS
-from reinlog.server.records import AgentRecord, new_id, require_active
+from reinlog.server.records import AgentRecord, check_size, new_id, require_active
 
 
 class _Body(Changes, kw_only=True):
@@ -55,6 +56,7 @@ async def _checked(call: Call, body: _Body, earlier: Json) -> Json:
         raise ConfigError("An agent needs a name and a model.")
     if LINEAGE in spec["name"] or not spec["name"].isprintable():
         raise ConfigError(f"An agent's name must be printable, and without {LINEAGE!r}.")
+    check_size(AgentRecord(id="", spec=spec))
     async with call.services.catalogue.agent(None, spec, ON_WORKERS):  # which asks the least of this machine
         return spec
 
@@ -87,8 +89,10 @@ async def list_all(call: Call) -> Json:
 async def versions(call: Call) -> Json:
     query, latest = call.query(Paging), (await call.records.need(AgentRecord, call.id)).version
     first = min(int(query.page.lstrip("b") or latest), latest)
-    data = [view(await call.services.agents.version(call.id, n)) for n in range(first, 0, -1)[: query.limit]]
-    return {"data": data, "next_page": str(first - query.limit) if first > query.limit else None}
+    page = Page(query.limit)
+    while (number := first - len(page.data)) and not page.is_full:
+        page.add(view(await call.services.agents.version(call.id, number)))
+    return {"data": page.data, "next_page": str(number) if number else None}
 
 
 async def archive(call: Call) -> Json:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Awaitable, Callable
+from contextlib import aclosing
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
@@ -10,9 +11,10 @@ from aiohttp import web
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from reinlog.errors import ConfigError
-from reinlog.events import Json
+from reinlog.events import Json, encode
 from reinlog.server.api.times import iso
 from reinlog.server.keys import Caller
+from reinlog.server.limits import MAX_PAGE_BYTES, check_shape, read_body
 from reinlog.server.problems import Refused, unsupported
 from reinlog.server.records import R, Record, now_ms
 from reinlog.server.services import Services
@@ -30,7 +32,7 @@ class Params(Struct, forbid_unknown_fields=True, kw_only=True):
 
 class Paging(Params, kw_only=True):
     limit: Annotated[int, Meta(ge=1, le=1000)] = 20
-    page: Annotated[str, Meta(pattern=r"^(b?\d{1,15})?$")] = ""
+    page: Annotated[str, Meta(pattern=r"^(b?[0-9]{1,15})?\Z")] = ""
 
 
 class Dated(Paging, kw_only=True):
@@ -53,15 +55,32 @@ class Listing(Dated, kw_only=True):
     include_archived: bool = False
 
 
+class Page:
+    """One of large items is shorter than its limit."""
+
+    def __init__(self, limit: int) -> None:
+        self.data: list[msgspec.Raw] = []
+        self._limit, self._bytes = limit, 0
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.data) >= self._limit or self._bytes >= MAX_PAGE_BYTES
+
+    def add(self, item: Json) -> None:
+        self.data.append(encoded := msgspec.Raw(encode(item)))
+        self._bytes += len(encoded)
+
+
 class Call:
     def __init__(self, request: web.Request, services: Services, caller: Caller) -> None:
         self.request, self.services, self.caller = request, services, caller
         self.records, self.id = services.records, request.match_info.get("id", "")
 
     async def body(self, shape: type[T]) -> T:
+        check_shape(body := await read_body(self.request))
         try:
-            return msgspec.json.decode(await self.request.read() or b"{}", type=shape)
-        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            return msgspec.json.decode(body or b"{}", type=shape)
+        except (msgspec.DecodeError, UnicodeError) as error:
             raise ConfigError(f"The request's body is not valid: {str(error).replace('`', '')}.") from None
 
     def query(self, shape: type[T]) -> T:
@@ -80,17 +99,21 @@ class Call:
         """A cursor is a position, so that records which come or go do not shift a page."""
         is_back, after = paging.page.startswith("b"), int(paging.page.lstrip("b")) if paging.page else None
         query |= paging.span() if isinstance(paging, Dated) else {}
-        found = await self.records.find_with_positions(
-            kind, limit=paging.limit + 1, after=after, newest_first=newest_first != is_back, **query
-        )
-        has_more, found = len(found) > paging.limit, found[: paging.limit][:: -1 if is_back else 1]
+        page, positions, has_more = Page(paging.limit), [], False
+        async with aclosing(
+            self.records.scan(kind, after=after, newest_first=newest_first != is_back, **query)
+        ) as found:
+            async for position, record in found:
+                if has_more := page.is_full:
+                    break
+                page.add(await shown if isinstance(shown := view(record), Awaitable) else shown)
+                positions.append(position)
+        data, positions = (page.data[::-1], positions[::-1]) if is_back else (page.data, positions)
         has_next, has_previous = (True, has_more) if is_back else (has_more, after is not None)
-        views = [view(record) for _, record in found]
-        page = {"data": [await one if isinstance(one, Awaitable) else one for one in views]}
-        cursors = {"next_page": str(found[-1][0]) if found and has_next else None}
+        cursors = {"next_page": str(positions[-1]) if data and has_next else None}
         if kind.KIND == "session":
-            cursors["prev_page"] = f"b{found[0][0]}" if found and has_previous else None
-        return page | cursors
+            cursors["prev_page"] = f"b{positions[0]}" if data and has_previous else None
+        return {"data": data, **cursors}
 
     async def archive(self, kind: type[R]) -> R:
         def archive(record: Record) -> None:

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from msgspec import UNSET, Meta, UnsetType
 
+from reinlog.checks import check_id
 from reinlog.errors import ConfigError
 from reinlog.events import Json
 from reinlog.server.api.call import (
@@ -20,9 +21,9 @@ from reinlog.server.api.call import (
     stamps,
 )
 from reinlog.server.api.content import budget_view, first_delivery
-from reinlog.server.api.sessions import NOT_ASYNC, Launch, Reference, chosen_agent
+from reinlog.server.api.sessions import MOST_INITIAL_EVENTS, NOT_ASYNC, Launch, Reference, chosen_agent
 from reinlog.server.api.times import iso
-from reinlog.server.records import Cron, Deployment, DeploymentRun, Environment, new_id, require_active
+from reinlog.server.records import Cron, Deployment, DeploymentRun, Environment, check_size, new_id, require_active
 from reinlog.server.schedules import session_of, set_cron, upcoming
 
 
@@ -36,7 +37,7 @@ class _Body(Launch, kw_only=True):
     name: Name | None = None
     agent: str | Reference | None = None
     environment_id: str | None = None
-    initial_events: Annotated[list[Json], Meta(min_length=1, max_length=50)] | None = None
+    initial_events: Annotated[list[Json], Meta(min_length=1, max_length=MOST_INITIAL_EVENTS)] | None = None
     description: Annotated[str, Meta(max_length=2048)] | UnsetType | None = UNSET
     schedule: _Schedule | UnsetType | None = UNSET
 
@@ -111,6 +112,8 @@ async def _editor(call: Call, body: _Body, trial: Deployment) -> Callable[[Deplo
             set_cron(deployment, Cron(body.schedule.expression, body.schedule.timezone) if body.schedule else None)
 
     edit(trial)
+    check_size(trial)
+    check_id("metadata.user", trial.metadata.get("user"))
     await call.services.sessions.check(session_of(trial, ""), await first_delivery(trial.initial_events))
     return edit
 

@@ -21,7 +21,7 @@ from reinlog.server.api.call import (
 from reinlog.server.api.specs import Domains
 from reinlog.server.catalogue import ON_WORKERS
 from reinlog.server.problems import Refused, unsupported
-from reinlog.server.records import Environment, new_id, require_active
+from reinlog.server.records import Environment, Served, new_id, require_active
 from reinlog.server.schedules import DEFAULT_ENVIRONMENT
 from reinlog.server.services import CLOUD
 from reinlog.server.toolset import reachable
@@ -117,6 +117,8 @@ async def archive(call: Call) -> Json:
 
 async def delete(call: Call) -> Json:
     _require_not_the_default(call)
+    if any(one.environment_id == call.id for one in await call.records.find(Served, states=["running"])):
+        raise Refused(409, "A session is running in this environment. Interrupt it, and wait until it is idle.")
     await call.records.remove((await call.records.need(Environment, call.id)).id)
     return {"id": call.id, "environment_id": call.id, "type": "environment_deleted"}
 

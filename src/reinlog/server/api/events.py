@@ -1,7 +1,6 @@
 """/v1/sessions/{id}/events: sending and listing."""
 
-import asyncio
-from collections import deque
+import sys
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Annotated, Literal
@@ -11,19 +10,18 @@ from msgspec import Meta
 from reinlog import events as ev
 from reinlog.checks import convert_setting
 from reinlog.errors import ConfigError
-from reinlog.journal import Store
-from reinlog.loop.state import State
-from reinlog.server.api.call import Call, Dated, Params, Route, refuse_any
+from reinlog.server.api.call import Call, Dated, Page, Params, Route, refuse_any
 from reinlog.server.api.content import Blocks, Message, blocks_view, read_blocks
 from reinlog.server.api.sessions import session_for
 from reinlog.server.api.times import iso
-from reinlog.server.api.translation import Ids, Translator, confirmation_view, message_view
-from reinlog.server.hub import PAGE
+from reinlog.server.api.translation import Ids, confirmation_view, message_view
 from reinlog.server.problems import Refused, unsupported
 from reinlog.server.records import Served, new_id, now_ms
+from reinlog.server.services import Services
 from reinlog.server.sessions import Delivery
 from reinlog.server.toolset import WORKER_TOOLS
 
+MOST_REASON_CHARACTERS = 10_000
 _LAST_MS = 253_402_300_799_999  # of the year 9999; an offset can put a bound beyond what a date can hold
 
 
@@ -34,7 +32,7 @@ class _Interrupt(Params, tag="user.interrupt"):
 class _Confirmation(Params, tag="user.tool_confirmation"):
     tool_use_id: str
     result: Literal["allow", "deny"]
-    deny_message: Annotated[str, Meta(max_length=10_000)] | None = None
+    deny_message: Annotated[str, Meta(max_length=MOST_REASON_CHARACTERS)] | None = None
 
 
 class _Result(Params, kw_only=True):
@@ -82,21 +80,21 @@ async def send(call: Call) -> ev.Json:
             decision = ev.ApprovalDecided(call_id, is_allowed, event.deny_message or "", ref=ref)
             await call.services.sessions.add_decision(delivery, session.id, decision)
         else:
-            await _add_result(call.services.store, session, delivery, event, ref)
+            await _add_result(call.services, session, delivery, event, ref)
         echoes.append(given["type"])
     await call.services.sessions.deliver(session.id, delivery)
     return {"data": [_queued(session, mail, kind) for mail, kind in zip(delivery.mail, echoes, strict=True)]}
 
 
 async def _add_result(
-    store: Store, session: Served, delivery: Delivery, event: _ToolResult | _CustomResult, ref: str
+    services: Services, session: Served, delivery: Delivery, event: _ToolResult | _CustomResult, ref: str
 ) -> None:
     is_workers = isinstance(event, _ToolResult)
     use_id = event.tool_use_id if isinstance(event, _ToolResult) else event.custom_tool_use_id
     # The inbox first: a result that moves from there to the journal meanwhile is then seen in one or both.
-    earlier = [*(mail for _, mail in await store.inbox(session.id)), *delivery.mail]
-    handed_out = State(await store.events(session.id)).handed_out()
-    awaited = {one.call.id for one in handed_out if (one.call.name in WORKER_TOOLS) == is_workers}
+    earlier = [*(mail for _, mail in await services.store.inbox(session.id)), *delivery.mail]
+    handed_out = (await services.transcripts.last(session.id)).translator.handed_out()
+    awaited = {call_id for call_id, name in handed_out.items() if (name in WORKER_TOOLS) == is_workers}
     awaited -= {mail.call_id for mail in earlier if isinstance(mail, ev.ToolAnswered)}
     if (call_id := Ids(session.id).call_in(use_id)) not in awaited:
         raise ConfigError(f"The call {use_id!r:.200} is not waiting for this kind of result.")
@@ -124,18 +122,6 @@ def _queued(session: Served, mail: ev.Mail, kind: str = "") -> ev.Json:
     return {**shown, "processed_at": None}
 
 
-async def journal(store: Store, session_id: str) -> AsyncGenerator[ev.JournalEvent, None]:
-    """In pages, so that a long session is never in memory at once."""
-    seen = 0
-    while events := await store.events(session_id, after=seen, limit=PAGE):
-        for event in events:
-            yield event
-        if len(events) < PAGE:
-            return
-        seen += PAGE
-        await asyncio.sleep(0)
-
-
 def terminated(session: Served) -> ev.Json:
     return {
         "type": "session.status_terminated",
@@ -144,41 +130,34 @@ def terminated(session: Served) -> ev.Json:
     }
 
 
-async def _all_events(store: Store, session: Served) -> AsyncGenerator[ev.Json, None]:
-    """Those that are processed never change or move, and the rest come last."""
-    queued = {
-        mail.ref: mail for _, mail in await store.inbox(session.id) if isinstance(mail, ev.UserMessage) and mail.ref
-    }
-    translator = Translator(session.id)
-    async for event in journal(store, session.id):
-        queued.pop(event.ref, None)
-        for translated in translator.translate(event):
-            yield translated
-    for last in [terminated(session)] if session.archived_at else [_queued(session, mail) for mail in queued.values()]:
-        yield last
+async def _numbered(services: Services, session: Served, query: _Query) -> AsyncGenerator[tuple[int, ev.Json], None]:
+    """From the cursor on. Those that are processed never change or move, and the rest come last."""
+    inbox = [mail for _, mail in await services.store.inbox(session.id)]
+    queued = [_queued(session, mail) for mail in inbox if isinstance(mail, ev.UserMessage) and mail.ref]
+    tail, is_forward = [terminated(session)] if session.archived_at else queued, query.order == "asc"
+    cursor = int(query.page.lstrip("b") or 0) or (0 if is_forward else sys.maxsize)
+    read = services.transcripts.forward if is_forward else services.transcripts.backward
+    async with aclosing(read(session.id, cursor, tail)) as stretches:
+        async for stretch in stretches:
+            for position, event in [*enumerate(stretch.events, stretch.position + 1)][:: 1 if is_forward else -1]:
+                if position > cursor if is_forward else position < cursor:
+                    yield position, event
 
 
 async def list_all(call: Call) -> ev.Json:
     session, query = await session_for(call), call.query(_Query)
     earliest, latest = (iso(bound and min(max(bound, 0), _LAST_MS)) for bound in query.span().values())
-    cursor, is_forward, position = int(query.page.lstrip("b") or 0), query.order == "asc", 0
-    found: deque[tuple[int, ev.Json]] = deque(maxlen=query.limit + 1)
-    async with aclosing(_all_events(call.services.store, session)) as events:
-        async for event in events:
-            position += 1
-            if (is_forward and len(found) > query.limit) or (not is_forward and position == cursor):
-                break
+    page, last = Page(query.limit), 0
+    async with aclosing(_numbered(call.services, session, query)) as events:
+        async for position, event in events:
             at = event["processed_at"]
             is_in_span = not (earliest or latest) or (at and (earliest or "") <= at <= (latest or "~"))
-            if (
-                (position > cursor or not is_forward)
-                and is_in_span
-                and event["type"] in (query.types or [event["type"]])
-            ):
-                found.append((position, event))
-    page = list(found if is_forward else reversed(found))
-    following = str(page[query.limit - 1][0]) if len(page) > query.limit else None
-    return {"data": [event for _, event in page[: query.limit]], "next_page": following}
+            if is_in_span and (not query.types or event["type"] in query.types):
+                if page.is_full:
+                    return {"data": page.data, "next_page": str(last)}
+                page.add(event)
+                last = position
+    return {"data": page.data, "next_page": None}
 
 
 ROUTES = [

@@ -10,13 +10,19 @@ from reinlog.events import encode
 from reinlog.server.api import agents, deployments, environments, events, sessions, stream, work
 from reinlog.server.api.call import Call, Params, Route
 from reinlog.server.keys import Caller
-from reinlog.server.options import MAX_BODY_BYTES
 from reinlog.server.problems import Refused, unsupported
 from reinlog.server.records import new_id
 from reinlog.server.services import Services
+from reinlog.text import head_and_tail, well_formed
 
 log = logging.getLogger("reinlog.server")
-_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 413: "request_too_large"}
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
 _STATUSES = {ConfigError: 400, SessionBusyError: 409, SessionError: 404, StoreError: 503}
 
 
@@ -54,8 +60,6 @@ async def _handle(services: Services, route: Route, request: web.Request) -> web
         call = Call(request, services, await _identify(services, request))
         if call.caller.environment_id and not route.for_workers:
             raise Refused(403, "An environment's key is valid only for its work queue and its sessions' tools.")
-        if (request.content_length or 0) > MAX_BODY_BYTES:
-            raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
         if "anthropic-workspace-id" in request.headers:
             raise unsupported("workspace_id")
         if not route.has_query:
@@ -66,20 +70,21 @@ async def _handle(services: Services, route: Route, request: web.Request) -> web
     except Exception as error:
         refused = as_refusal(error)
     kind = _TYPES.get(refused.status, "api_error" if refused.status >= 500 else "invalid_request_error")
-    body = {"type": kind, "message": str(refused)} | ({"details": refused.details} if refused.details else {})
+    body = {"type": kind, "message": told(refused)} | ({"details": refused.details} if refused.details else {})
     # Requests carry no idempotency key, so the SDK must repeat only what has surely not been done.
-    headers["x-should-retry"] = "true" if refused.status == 503 and request.method == "GET" else "false"
+    headers["x-should-retry"] = "true" if refused.status in (429, 503) and request.method == "GET" else "false"
     data = encode({"type": "error", "error": body, "request_id": headers["request-id"]})
     return web.Response(status=refused.status, body=data, content_type="application/json", headers=headers)
+
+
+def told(refused: Refused) -> str:
+    """It may quote a request, which can be long, and whose headers need not be UTF-8."""
+    return well_formed(head_and_tail(str(refused), 2_000))
 
 
 def as_refusal(error: Exception) -> Refused:
     if isinstance(error, Refused):
         return error
-    if isinstance(error, web.HTTPRequestEntityTooLarge):
-        return Refused(413, f"A request can have {MAX_BODY_BYTES >> 20} MB.")
-    if isinstance(error, (ConnectionError, web.RequestPayloadError)):
-        return Refused(400, "The request's body could not be read.")
     status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
     if status < 500:
         return Refused(status, str(error))

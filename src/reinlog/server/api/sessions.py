@@ -22,10 +22,11 @@ from reinlog.server.api.call import (
 from reinlog.server.api.content import Budget, budget_view, first_delivery, usage_view
 from reinlog.server.api.specs import Changes, ToolChanges, spec_view
 from reinlog.server.problems import Refused
-from reinlog.server.records import AgentRecord, Environment, Served, new_id, now_ms, require_active
+from reinlog.server.records import AgentRecord, Environment, Served, check_size, new_id, now_ms, require_active
 from reinlog.server.sessions import Delivery
 
 Title = Annotated[str, Meta(max_length=500)]
+MOST_INITIAL_EVENTS = 50
 NOT_ASYNC: Json = {"type": "disabled"}
 
 
@@ -56,7 +57,7 @@ class _Create(Launch, kw_only=True):
     agent: str | Reference | _WithOverrides
     environment_id: str
     title: Title | None = None
-    initial_events: list[Json] = []
+    initial_events: Annotated[list[Json], Meta(max_length=MOST_INITIAL_EVENTS)] = []
 
 
 class _Update(Launch, kw_only=True):
@@ -121,7 +122,9 @@ async def create(call: Call) -> Json:
         metadata=patched({}, body.metadata),
         budget_usd=body.budget.dollars if body.budget else None,
     )
-    return await view(call, await call.services.sessions.create(session, await first_delivery(body.initial_events)))
+    return await view(
+        call, await call.services.sessions.create(check_size(session), await first_delivery(body.initial_events))
+    )
 
 
 async def update(call: Call) -> Json:
@@ -141,7 +144,7 @@ async def update(call: Call) -> Json:
             session.spec = body.agent.applied_to(session.spec or require_clients_own(agent).spec)
 
     edit(trial := await session_for(call))
-    await services.sessions.check(trial)
+    await services.sessions.check(check_size(trial))
     session = await call.records.change(Served, call.id, edit)
     if session.budget_usd != before.budget_usd:
         status = (await services.store.session(call.id)).status

@@ -64,7 +64,7 @@ class _BuiltInConfig(_Config, kw_only=True):
 
 
 class _Toolset(Params, tag="agent_toolset_20260401"):
-    configs: list[_BuiltInConfig] = []
+    configs: Annotated[list[_BuiltInConfig], Meta(max_length=32)] = []
     default_config: _Config | None = None
 
     def filled(self) -> Json:
@@ -88,8 +88,8 @@ class _Toolset(Params, tag="agent_toolset_20260401"):
 
 
 class _McpToolset(Params, tag="mcp_toolset"):
-    mcp_server_name: str
-    configs: list[_McpConfig] = []
+    mcp_server_name: Name
+    configs: Annotated[list[_McpConfig], Meta(max_length=1_000)] = []
     default_config: _Config | None = None
 
     def filled(self) -> Json:
@@ -104,8 +104,8 @@ class _McpToolset(Params, tag="mcp_toolset"):
 
 
 class _Custom(Params, tag="custom"):
-    name: str
-    description: str
+    name: Name
+    description: Annotated[str, Meta(max_length=100_000)]
     input_schema: Json
     permission_policy: _Policy | None = None
 

@@ -8,13 +8,14 @@ from typing import Literal
 from aiohttp import web
 
 from reinlog import events as ev
-from reinlog.errors import ConfigError, SessionError
+from reinlog.errors import ConfigError, SessionError, StoreError
 from reinlog.server.api.call import Call, Params, Route
-from reinlog.server.api.events import journal, terminated
+from reinlog.server.api.events import terminated
 from reinlog.server.api.sessions import session_for
 from reinlog.server.api.times import iso
+from reinlog.server.api.transcripts import Stretch
 from reinlog.server.api.translation import Ids, Translator
-from reinlog.server.hub import Follower
+from reinlog.server.problems import Refused
 from reinlog.server.records import Served, Work, now_ms
 
 HEADERS = {"content-type": "text/event-stream", "cache-control": "no-store", "x-accel-buffering": "no"}
@@ -34,16 +35,15 @@ def _frames(events: Iterable[ev.Json]) -> bytes:
     )
 
 
-async def _skip_to(call: Call, follower: Follower, translator: Translator, last_id: str | None) -> list[ev.Json]:
-    """Past the client's last event, or without one to the present. Returns what is left of that journal entry."""
-    async with aclosing(journal(call.services.store, call.id)) as events:
-        async for event in events:
-            translated, follower.seen = translator.translate(event), event.seq
-            if last_id and last_id in (ids := [one["id"] for one in translated]):
-                return translated[ids.index(last_id) + 1 :]
-    if last_id and last_id != Ids(call.id).of("end", "0"):
-        raise ConfigError(f"Last-Event-ID: the session has no event {last_id!r:.80}.")
-    return []
+async def _start(call: Call, last_id: str | None) -> Stretch:
+    """With what it has after the client's last event. Without one, the stream starts at the present."""
+    async with aclosing(call.services.transcripts.backward(call.id)) as stretches:
+        async for stretch in stretches:
+            if not last_id or last_id == Ids(call.id).of("end", "0"):
+                return stretch._replace(events=[])
+            if last_id in (ids := [one["id"] for one in stretch.events]):
+                return stretch._replace(events=stretch.events[ids.index(last_id) + 1 :])
+    raise ConfigError(f"Last-Event-ID: the session has no event {last_id!r:.80}.")
 
 
 def _translate(translator: Translator, events: list[ev.LiveEvent], *, previews: bool) -> Iterator[ev.Json]:
@@ -57,17 +57,22 @@ def _translate(translator: Translator, events: list[ev.LiveEvent], *, previews: 
 async def stream(call: Call) -> web.StreamResponse:
     session, wanted, services = await session_for(call), call.query(_Query).event_deltas, call.services
     work = call.caller.work or (await services.work.latest(call.id) if call.caller.environment_id else None)
-    translator, response = Translator(call.id), web.StreamResponse(headers=HEADERS)
+    response = web.StreamResponse(headers=HEADERS)
     with services.hub.follow(call.id) as follower:
-        first = await _skip_to(call, follower, translator, call.request.headers.get("last-event-id"))
+        start = await _start(call, call.request.headers.get("last-event-id"))
+        follower.seen, translator, first = start.seq, start.translator, _frames(start.events)
+        del start  # a stream can be open for days
+        if first and await _has_lost(call, work):
+            raise Refused(403, "The work item has stopped.")
         follower.is_ended |= bool(session.archived_at)
-        await response.prepare(call.request)
-        with suppress(ConnectionError):
+        # Once frames have gone out, an error can only end the stream. A client then comes back with its last id.
+        with suppress(ConnectionError, StoreError):
+            await response.prepare(call.request)
             with suppress(SessionError):  # it was deleted
-                await response.write(_frames(first) or _PING)
+                await response.write(first or _PING)
                 while (events := await follower.next(_PING_SECONDS)) or not follower.is_ended:
                     # After the read: a worker that has lost the session must never see a later call.
-                    if work and work.state != "stopped" and await _has_stopped(call, work):
+                    if await _has_lost(call, work):
                         return response
                     frames = _frames(_translate(translator, events, previews="agent.message" in wanted))
                     if frames or not events:
@@ -76,7 +81,9 @@ async def stream(call: Call) -> web.StreamResponse:
     return response
 
 
-async def _has_stopped(call: Call, work: Work) -> bool:
+async def _has_lost(call: Call, work: Work | None) -> bool:
+    if work is None or work.state == "stopped":
+        return False
     return (now := await call.records.get(Work, work.id)) is not None and now.state == "stopped"
 
 

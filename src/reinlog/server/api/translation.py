@@ -47,6 +47,10 @@ class Translator:
         self._budget: ev.Json | None = None
         self._last_status: int | None = None
 
+    def handed_out(self) -> dict[str, str]:
+        """The tool of each call whose result has to be sent to us."""
+        return {call_id: call.name for call_id, call in self._calls.items() if call.is_handed_out}
+
     def previews(self, delta: ev.TextDelta) -> Iterator[ev.Json]:
         message_id = self._ids.of(self._request, "message")
         if not self._is_previewed:

@@ -3,44 +3,59 @@
 import asyncio
 import re
 import time
+from collections.abc import Sequence
+from contextlib import aclosing
 from functools import partial
 from importlib.resources import files
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 from aiohttp import web
 
 from reinlog.events import Json
 from reinlog.insight import charts, costs
-from reinlog.server.api.routes import as_refusal
+from reinlog.server.api.routes import as_refusal, told
 from reinlog.server.console import session_page
+from reinlog.server.console.folds import Folds
 from reinlog.server.console.logins import COOKIE, SECONDS, Logins, has_form_token, is_from_another_site
-from reinlog.server.console.visit import HEADERS, Page, Visit, redirect
+from reinlog.server.console.visit import HEADERS, Page, Visit, position, redirect
+from reinlog.server.limits import MAX_FORM_BYTES, MAX_LOGIN_BYTES
 from reinlog.server.problems import Refused
-from reinlog.server.records import AgentRecord, Deployment, DeploymentRun, Environment, Served, new_id, require_active
-from reinlog.server.schedules import upcoming
+from reinlog.server.records import (
+    AgentRecord,
+    Deployment,
+    DeploymentRun,
+    Environment,
+    R,
+    Served,
+    new_id,
+    require_active,
+)
+from reinlog.server.schedules import DEFAULT_ENVIRONMENT, upcoming
 from reinlog.server.services import Services
 from reinlog.server.sessions import Delivery
+from reinlog.text import well_formed
 
-_PER_PAGE, _DAYS = 50, 30
+_PER_PAGE, _MOST_CHOICES, _DAYS = 50, 100, 30
 _OUR_PATH = re.compile(r"/(\w[\w/%.~?=&+-]*)?", re.A)
 _FILES = {"console.css": "text/css", "console.js": "text/javascript", "icon.svg": "image/svg+xml"}
 
 
 async def sessions(visit: Visit) -> web.Response:
-    query: Json = {name: visit.request.query.get(name, "").strip()[:256] for name in ("search", "status", "before")}
+    query: Json = {name: visit.query(name) for name in ("search", "status", "before")}
     found = await visit.services.store.sessions(limit=_PER_PAGE + 1, user=None, **query)
-    older = visit.request.rel_url.update_query(before=found[-2].session_id) if len(found) > _PER_PAGE else None
-    agents, environments = [
-        await visit.records.find(kind, states=["active"], limit=200) for kind in (AgentRecord, Environment)
-    ]
+    older = f"/?{urlencode(query | {'before': found[-2].session_id})}" if len(found) > _PER_PAGE else None
+    agents = await _choices(visit, AgentRecord, [*visit.services.catalogue.files])
+    environments = await _choices(visit, Environment, [DEFAULT_ENVIRONMENT])
     return visit.render(
-        "sessions.html",
-        sessions=found[:_PER_PAGE],
-        older=older,
-        agents=agents,
-        environments=environments[::-1],
-        **query,
+        "sessions.html", sessions=found[:_PER_PAGE], older=older, agents=agents, environments=environments, **query
     )
+
+
+async def _choices(visit: Visit, kind: type[R], own: Sequence[str]) -> list[R]:
+    """The server's own, and then the newest of those that clients have made."""
+    first = await visit.records.get_many(kind, own)
+    newest = await visit.records.find(kind, states=["active"], limit=_MOST_CHOICES)
+    return [*first.values(), *(one for one in newest if one.id not in first)]
 
 
 async def start_session(visit: Visit) -> web.Response:
@@ -68,11 +83,18 @@ async def spend(visit: Visit) -> web.Response:
 
 
 async def schedules(visit: Visit) -> web.Response:
-    rows = []
-    for deployment in await visit.records.find(Deployment, states=["active", "paused"], limit=500):
-        runs = await visit.records.find(DeploymentRun, parent=deployment.id, limit=5)
-        rows.append((deployment, upcoming(deployment)[:1], [(run, await visit.info(run.session_id)) for run in runs]))
-    return visit.render("schedules.html", rows=rows)
+    rows, last, older = list[object](), 0, None
+    found = visit.records.scan(Deployment, states=["active", "paused"], after=position(visit.query("before")) or None)
+    async with aclosing(found):
+        async for at, deployment in found:
+            if len(rows) == _PER_PAGE:
+                older = f"/schedules?before={last}"
+                break
+            runs = await visit.records.find(DeploymentRun, parent=deployment.id, limit=5)
+            shown = [(run, await visit.info(run.session_id)) for run in runs]
+            rows.append((deployment, upcoming(deployment)[:1], shown))
+            last = at
+    return visit.render("schedules.html", rows=rows, older=older)
 
 
 async def change_schedule(visit: Visit) -> web.Response:
@@ -103,26 +125,26 @@ async def _log_out(logins: Logins, visit: Visit) -> web.Response:
     return response
 
 
-async def _handle(services: Services, logins: Logins, page: Page, request: web.Request) -> web.StreamResponse:
-    token, is_login = request.cookies.get(COOKIE, ""), request.path == "/login"
-    visit = Visit(request, services, token if await logins.is_valid(token) else "")
+async def _handle(
+    services: Services, logins: Logins, folds: Folds, page: Page, request: web.Request
+) -> web.StreamResponse:
+    visit, is_login = Visit(request, services, folds), request.path == "/login"
     try:
+        visit.token = token if await logins.is_valid(token := request.cookies.get(COOKIE, "")) else ""
         if not visit.token and not is_login:
             if request.method != "GET":
                 raise Refused(401, "Your login has ended. Open the console again.")
-            return redirect(f"/login?next={quote(request.raw_path)}")
+            return redirect(f"/login?next={quote(well_formed(request.raw_path))}")
         if request.method == "POST":
             if is_from_another_site(request):
                 raise Refused(403, "This request did not come from the console.")
-            if request.content_type != "application/x-www-form-urlencoded":
-                raise Refused(415, "The console takes only its own forms.")
-            visit.form = await (request.clone(client_max_size=4096) if is_login else request).post()
+            await visit.read_form(MAX_LOGIN_BYTES if is_login else MAX_FORM_BYTES)
             if not is_login and not has_form_token(visit.token, visit.form.get("token")):
                 raise Refused(403, "This form is out of date. Reload the page.")
         return await page(visit)
     except Exception as error:
         refused = as_refusal(error)
-        return visit.render("problem.html", status_code=refused.status, message=str(refused))
+        return visit.render("problem.html", status_code=refused.status, message=told(refused))
 
 
 async def _file(body: bytes, content_type: str, request: web.Request) -> web.Response:
@@ -130,7 +152,7 @@ async def _file(body: bytes, content_type: str, request: web.Request) -> web.Res
 
 
 def add_console(app: web.Application, services: Services) -> None:
-    logins = Logins(services.records, services.keys)
+    logins, folds = Logins(services.records, services.keys), Folds(services.store)
     pages: list[tuple[str, str, Page]] = [
         ("GET", "/", sessions),
         ("POST", "/sessions", start_session),
@@ -143,7 +165,7 @@ def add_console(app: web.Application, services: Services) -> None:
         *session_page.PAGES,
     ]
     for method, path, page in pages:
-        app.router.add_route(method, path, partial(_handle, services, logins, page))
+        app.router.add_route(method, path, partial(_handle, services, logins, folds, page))
     for name, content_type in _FILES.items():
         shared = files("reinlog.insight").joinpath("report.css").read_bytes() if name == "console.css" else b""
         app.router.add_get(

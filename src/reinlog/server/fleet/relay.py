@@ -21,7 +21,7 @@ _MOST_WAITING = 50_000
 
 class _Note(Struct, array_like=True):
     session_id: str
-    kind: Literal["event", "text", "grown", "ended"]
+    kind: Literal["event", "text", "child", "grown", "ended"]
     seq: int = 0
     text: str = ""
     number: int = 0  # Postgres drops a note that equals another in its transaction
@@ -44,6 +44,8 @@ class Relay(Hub):
         elif isinstance(event, ev.TextDelta):
             for at in range(0, len(event.text), _TEXT_PER_NOTE):
                 self._send(_Note(session_id, "text", text=event.text[at : at + _TEXT_PER_NOTE]))
+        elif isinstance(event, ev.FromChild) and isinstance(event.event, ev.ModelReplied):  # the console shows its cost
+            self._send(_Note(session_id, "child", event.event.seq, event.child))
 
     def announce(self, session_id: str) -> None:
         self._send(_Note(session_id, "grown"))
@@ -97,6 +99,10 @@ class Relay(Hub):
                             super().publish(session_id, event)
                 elif kind == "text":
                     super().publish(session_id, ev.TextDelta("".join(note.text for note in same)))
+                elif kind == "child":
+                    with suppress(ReinlogError):
+                        for event in await self._store.events(same[-1].text, after=same[-1].seq - 1, limit=1):
+                            super().publish(session_id, ev.FromChild(same[-1].text, "", event))
                 else:
                     (super().end if kind == "ended" else super().announce)(session_id)
         del self._incoming[session_id]

@@ -2,8 +2,6 @@
 
 import asyncio
 import logging
-import os
-import signal
 import warnings
 from contextlib import suppress
 from datetime import timedelta
@@ -14,7 +12,7 @@ from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError
 from temporalio.worker import PollerBehaviorSimpleMaximum, UnsandboxedWorkflowRunner, Worker
 
-from reinlog.errors import ReinlogError, SessionError
+from reinlog.errors import ConfigError, ReinlogError, SessionError
 from reinlog.loop.inbox import cancel
 from reinlog.server.conductor import advance
 from reinlog.server.fleet.member import Member
@@ -55,8 +53,12 @@ class Runner(Member):
             )
             every = client.ScheduleSpec(intervals=[client.ScheduleIntervalSpec(timedelta(seconds=seconds))])
             policy = client.SchedulePolicy(client.ScheduleOverlapPolicy.SKIP, catchup_window=timedelta(seconds=10))
-            with suppress(client.ScheduleAlreadyRunningError):
+            try:
                 await self.queue.client.create_schedule(f"reinlog-{name}", client.Schedule(action, every, policy))
+            except client.ScheduleAlreadyRunningError:
+                pass
+            except RPCError as error:
+                raise ConfigError(f"Cannot create the schedule reinlog-{name} in Temporal: {error}") from None
         shared: dict[str, Any] = {
             "max_heartbeat_throttle_interval": _BEAT,
             "graceful_shutdown_timeout": timedelta(days=1),
@@ -89,9 +91,10 @@ class Runner(Member):
     async def _work(self, worker: Worker) -> None:
         try:
             await worker.run()
-        except (RuntimeError, RPCError) as error:  # not an outage, which it waits out
+        except Exception as error:  # not an outage, which it waits out
             log.error("Temporal has stopped this worker: %s", error)
-            os.kill(os.getpid(), signal.SIGTERM)
+            self.has_failed = True
+            self.should_stop.set()
 
     @activity.defn(name="advance")
     async def _advance(self, session_id: str, is_retry: bool) -> bool:
