@@ -1,6 +1,6 @@
 """The server under load, on a scripted model. The server, the model and this client share the machine.
 
-python bench/server.py [load] [idle] [pages]
+python bench/server.py [load] [idle]
 """
 
 import asyncio
@@ -9,12 +9,11 @@ import os
 import random
 import re
 import resource
-import sqlite3
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import asynccontextmanager, closing, contextmanager
+from contextlib import asynccontextmanager, contextmanager
 from datetime import datetime
 from pathlib import Path
 from statistics import median, quantiles
@@ -39,7 +38,7 @@ def process(*command, **options):
 
 
 @asynccontextmanager
-async def serving(folder, model_port):
+async def serving(folder, model_port, *flags):
     (folder / "bench.toml").write_text(AGENT)
     environment = {
         "HOME": str(folder),
@@ -58,6 +57,7 @@ async def serving(folder, model_port):
         str(SESSIONS),
         "--base-url",
         f"http://127.0.0.1:{model_port}",
+        *flags,
     ]
     with process(*command, cwd=folder, env=environment) as (server, port):
         options = {
@@ -105,6 +105,10 @@ def cpu_seconds(pid):
     return sum(map(int, Path(f"/proc/{pid}/stat").read_text().split()[13:15])) / os.sysconf("SC_CLK_TCK")
 
 
+def peak_megabytes(pid):
+    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) // 1024
+
+
 async def load(folder):
     """An event's delay runs from when the loop records it to when its reader has parsed it."""
     delay, arrivals = SESSIONS / STEPS_A_SECOND * 0.98, []
@@ -122,16 +126,13 @@ async def load(folder):
             ]
             before = cpu_seconds(pid)
             streamed = await asyncio.gather(*map(converse, sessions, streams))
-            used, peak = (
-                cpu_seconds(pid) - before,
-                int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]),
-            )
+            used, peak = cpu_seconds(pid) - before, peak_megabytes(pid)
             listed = [(await (await http.get(f"/v1/sessions/{one}/events")).json())["data"] for one in sessions]
     wrong = sum(ids != [event["id"] for event in events] for ids, events in zip(streamed, listed, strict=True))
     delays = [(at - datetime.fromisoformat(recorded).timestamp()) * 1000 for at, recorded, _ in arrivals]
     steps = [at for at, _, kind in arrivals if kind == "span.model_request_end"][SESSIONS:-SESSIONS]
     rate = len(steps) / (steps[-1] - steps[0])
-    print(f"| {SESSIONS:,} sessions with open streams | {rate:.0f} steps a second, {peak // 1024} MB |")
+    print(f"| {SESSIONS:,} sessions with open streams | {rate:.0f} steps a second, {peak} MB |")
     print(f"| streams that differ from the journal | {wrong} ({len(delays):,} events) |")
     print(f"| an event's delay: median, p99 | {spread(delays)} |")
     print(f"| the server's CPU per step | {used / SESSIONS / (STEPS + 1) * 1000:.2f} ms |")
@@ -159,56 +160,11 @@ async def idle(folder):
     print(f"| message to model request, idle: median, p99 | {spread(delays)} |")
 
 
-def multiply(store, count):
-    """Copies of the one session's rows. Its journal is not copied, since no list reads one."""
-    numbers = f"WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < {count - 1})"
-    title = "'Kiểm tra máy chủ web' || i || ' báo đĩa gần đầy lúc nửa đêm'"
-    with closing(sqlite3.connect(store)) as db, db:
-        db.execute(
-            f"{numbers} INSERT INTO sessions (id, agent, created_at, updated_at, status, title, words, turns, cost_usd)"
-            f" SELECT id || i, agent, created_at, updated_at, status, {title}, 'kiem tra may chu web' || i ||"
-            " ' bao dia gan day luc nua dem', turns, cost_usd FROM n, sessions"
-        )
-        db.execute(
-            f"{numbers} INSERT INTO resources"
-            " (id, kind, created_at, parent, tag, state, number, session, revision, body)"
-            " SELECT id || i, kind, created_at, parent, tag, state, number, id || i, 0, replace(body, id, id || i)"
-            " FROM n, resources WHERE kind = 'session'"
-        )
-
-
-async def pages(folder):
-    with process(HERE / "model_server.py") as (_, model_port):
-        async with serving(folder, model_port) as (http, _):
-            stream = await http.get(f"/v1/sessions/{(session := await new_session(http))}/events/stream")
-            await send(http, session, "steps=100")
-            await read_until_idle(stream, [])
-            multiply(folder / ".reinlog/journal.db", 100_000)
-            await http.post("/login", data={"key": KEY})
-            for name, path in {
-                "API: a page of 100": "/v1/sessions?limit=100",
-                "API: one agent's, far back": "/v1/sessions?agent_id=agent_bench&page=500",
-                "API: a filter that nothing passes": "/v1/sessions?created_at[lt]=2020-01-01T00:00:00Z",
-                "console: the list": "/",
-                "console: a search that finds nothing": "/?search=hoa+don",
-                "console: those that need a person": "/?status=requires_action",
-                "console: a session of 100 steps": f"/sessions/{session}",
-                "console: its waste report": f"/sessions/{session}/waste",
-                "console: spend": "/spend",
-            }.items():
-                times = []
-                for _ in range(9):
-                    started = time.perf_counter()
-                    await (await http.get(path)).read()
-                    times.append((time.perf_counter() - started) * 1000)
-                print(f"| 100,000 sessions, {name} | {median(times):.0f} ms |")
-
-
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     gc.disable()  # this client's own pauses are not the server's
     print("| | |\n|---|---|")
-    for part in (load, idle, pages):
+    for part in (load, idle):
         if part.__name__ in sys.argv or len(sys.argv) == 1:
             with tempfile.TemporaryDirectory() as scratch:
                 asyncio.run(part(Path(scratch)))
