@@ -12,10 +12,15 @@ class Fleet:
     def __init__(self, provider, postgres, temporal, arguments):
         self._provider, self.postgres, self.temporal, self.members = provider, postgres, temporal, []
         self.store = postgres.new_store()
+        self.environment = {}
         self._arguments = ["--store", self.store, "--temporal", temporal.address, *arguments]
+
+    def keep_sessions_in(self, redis):
+        self._arguments[:2] = ["--store", redis, "--records", self.store]
 
     async def add(self, command, *arguments):
         self.members.append(member := Server(self._provider, command))
+        member.environment |= self.environment
         return await member.start(*self._arguments, *arguments)
 
     async def add_all(self, *commands):

@@ -1,6 +1,7 @@
 """The real server in a process of its own, and the official SDK with every answer checked against its types."""
 
 import asyncio
+import base64
 import os
 import re
 import signal
@@ -8,10 +9,13 @@ import subprocess
 import sys
 from contextlib import asynccontextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
+import aiohttp
 import anthropic
 import pydantic
 import pytest
+from aiohttp import web
 from helpers import free_port
 
 KEY = "the-servers-own-key"
@@ -136,6 +140,35 @@ class Server:
             while (await self.api.sessions.retrieve(session_id)).status == "running":
                 await asyncio.sleep(0.02)
         return await self.events(session_id)
+
+
+@asynccontextmanager
+async def receiving_webhooks():
+    """It checks each signature with the SDK, and fails the first delivery."""
+    secret, heard = "whsec_" + base64.b64encode(b"s" * 32).decode(), []
+
+    async def receive(request):
+        heard.append(client.beta.webhooks.unwrap(await request.text(), headers=request.headers, key=secret))
+        return web.Response(status=200 if len(heard) > 1 else 500)
+
+    (app := web.Application()).router.add_post("/hook", receive)
+    await (runner := web.AppRunner(app)).setup()
+    await web.TCPSite(runner, "127.0.0.1", 0).start()
+    url = f"http://127.0.0.1:{runner.addresses[0][1]}/hook"
+    try:
+        with anthropic.Anthropic(base_url=url, api_key="dummy") as client:
+            yield SimpleNamespace(url=url, heard=heard, environment={"REINLOG_WEBHOOK_SECRET": secret})
+    finally:
+        await runner.cleanup()
+
+
+@asynccontextmanager
+async def logged_in(server):
+    """A client for the API and the console, and the token of its forms."""
+    jar = aiohttp.CookieJar(unsafe=True)
+    async with aiohttp.ClientSession(server.url, headers={"x-api-key": KEY}, cookie_jar=jar) as http:
+        page = await (await http.post("/login", data={"key": KEY})).text()
+        yield http, re.search(r'name="token" value="(\w+)"', page)[1]
 
 
 async def until_event(stream, kind="session.status_idle"):

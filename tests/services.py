@@ -40,15 +40,28 @@ class Service:
     def __exit__(self, *failure):
         self.stop()
         shutil.rmtree(self.folder)
+        self.log.unlink(missing_ok=True)
 
     def prepare(self):
         pass
 
+    def certify(self):
+        """A certificate for 127.0.0.1 that signs itself, in server.crt and server.key."""
+        files = ["-out", "server.crt", "-keyout", "server.key", "-newkey", "rsa:2048", "-nodes"]
+        names = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
+        command = [find("openssl"), "req", "-x509", *files, *names]
+        subprocess.run(command, check=True, capture_output=True, cwd=self.folder, **self.account)
+        return Path(self.folder, "server.crt")
+
+    @property
+    def log(self):
+        return Path(f"{self.folder}.log")
+
     def start(self):
-        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        self.process = subprocess.Popen(
-            self.command(), cwd=self.folder, env={"HOME": self.folder}, **quiet | self.account
-        )
+        with self.log.open("a") as log:
+            self.process = subprocess.Popen(
+                self.command(), cwd=self.folder, env={"HOME": self.folder}, stdout=log, stderr=log, **self.account
+            )
         while True:
             assert self.process.poll() is None, f"{self.command()[0]} did not start"
             try:
@@ -66,8 +79,9 @@ class Service:
 
 
 class Postgres(Service):
-    def __init__(self, *, needs_vectors=False):
+    def __init__(self, *options, needs_vectors=False):
         super().__init__()
+        self._options = options
         self._needs_vectors, self._numbers = needs_vectors, count()
         self.account = {"user": "nobody"} if os.geteuid() == 0 else {}  # Postgres refuses to run as root
 
@@ -78,7 +92,8 @@ class Postgres(Service):
         subprocess.run(command, check=True, capture_output=True, cwd=self.folder, **self.account)
 
     def command(self):
-        return [find("postgres"), "-D", ".", "-p", str(self.port), "-h", "127.0.0.1", "-k", "", "-N", "200"]
+        where = ["-D", ".", "-p", str(self.port), "-h", "127.0.0.1", "-k", ""]
+        return [find("postgres"), *where, "-N", "200", *self._options]
 
     def ping(self):
         if not self.run("SELECT 1 FROM pg_available_extensions WHERE name = 'vector'") and self._needs_vectors:

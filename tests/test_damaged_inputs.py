@@ -77,7 +77,11 @@ DOCUMENTS = {
 def test_a_document(suffix):
     sample, passages = DOCUMENTS[suffix], 0
     for rng in rounds(30):
-        data = sample.encode() if isinstance(sample, str) else damaged_lines(sample if suffix == ".jsonl" else [sample], rng)
+        data = (
+            sample.encode()
+            if isinstance(sample, str)
+            else damaged_lines(sample if suffix == ".jsonl" else [sample], rng)
+        )
         with suppress(ValueError, RecursionError):  # which is reported as the reason why it cannot be read
             for text, place in read(suffix, damaged(damaged(data, rng), rng)):
                 passages += 1

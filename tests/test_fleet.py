@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import re
 import shutil
 import signal
 from collections import Counter
@@ -15,9 +16,11 @@ import pytest
 from double import Provider, Say, use
 from fleet import running_fleet
 from helpers import result_count, until
-from served import TOOLSET, message, refused, until_event
+from served import TOOLSET, logged_in, message, receiving_webhooks, refused, until_event
 from team import first_words
 from temporalio.client import Client
+from test_server_sessions import said
+from test_server_workers import self_hosted, working
 
 TOOLS = '''import time
 def pay(key: str, seconds: float = 0.05) -> str:
@@ -101,6 +104,39 @@ async def test_a_workspace_follows_its_session_and_a_missing_one_is_an_error(pro
         shutil.rmtree(f"shared/{session}")
         assert f"{session} is missing" in str(await server.turn(session, "read"))
         assert len(provider.requests) == 4
+
+
+async def test_with_sessions_in_redis_a_fleet_has_webhooks_the_console_and_self_hosted_workers(provider, new_store):
+    provider.script = [use("Bash", command="echo done >> log"), Say("It is written.", pause=0.2)]
+    async with receiving_webhooks() as receiver, running_fleet(provider, "--webhook", receiver.url) as fleet:
+        fleet.environment |= receiver.environment
+        fleet.keep_sessions_in(new_store("redis"))
+        one, two, _ = await fleet.add_all("serve", "serve", "worker")
+        environment, key = await self_hosted(one)
+        asks = TOOLSET | {"default_config": {"permission_policy": {"type": "always_ask"}}}
+        session = await one.session(asks, environment=environment)
+        async with working(one, environment, key), logged_in(two) as (http, token):
+            live = await http.get(f"/sessions/{session}/live")
+            await one.turn(session, "go")
+            call = re.search(r'name="call" value="(.+?)"', await (await http.get(f"/sessions/{session}")).text())[1]
+            assert (await http.post(f"/sessions/{session}/approve", data={"token": token, "call": call})).status == 200
+            assert (said(await one.settled(session)), Path("theirs/log").read_text()) == (["It is written."], "done\n")
+            async with asyncio.timeout(20):
+                assert b"event: text" in await live.content.readuntil(b"It is written.</pre>")
+            live.close()
+        await until(lambda: len({event.id for event in receiver.heard[1:]}) == 2)  # the first was refused
+        assert {event.data.type for event in receiver.heard} == {"session.requires_action", "session.status_idled"}
+
+        Path("fatal.py").write_text(
+            "from temporalio.worker import Worker\n"
+            "async def fail(_): raise RuntimeError('Activity worker failed')\n"
+            "Worker.run = fail\n"
+            "def nothing() -> None: ...\n"
+        )
+        Path("fatal.toml").write_text('tools = ["fatal.py:nothing"]')
+        doomed = await fleet.add("worker", "fatal.toml")
+        await asyncio.to_thread(doomed.process.communicate)
+        assert (doomed.process.returncode, "Temporal has stopped" in doomed.log.read_text()) == (1, True)
 
 
 async def test_a_server_keeps_sessions_in_redis_and_the_rest_in_sql(stopped_server, provider, new_store, cli):

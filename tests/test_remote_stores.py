@@ -4,17 +4,19 @@ import asyncio
 import itertools
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import pytest
 import redis
 from double import use
-from helpers import difference, lookup, texts_in
+from helpers import difference, free_port, lookup, texts_in
 from services import PASSWORD, Postgres, Redis
 
 from reinlog import ConfigError, Memory, StoreError, tool
 from reinlog.journal import open_store
+from reinlog.journal.remote import Link
 
 REMOTE = "openai:text-embedding-3-small"
 
@@ -52,6 +54,7 @@ async def test_a_schema_that_is_not_ours_is_refused(change, words, postgres_serv
         "postgresql://a:{}@127.0.0.1:1/x",
         "postgresql://127.0.0.1:1/x?password={}",
         "redis://:{}@127.0.0.1:1",
+        "redis://:{}@127.0.0.1:1?unknown=1",
         "redis://:a/{}@127.0.0.1:1",
         "postgres://a:b@{}@127.0.0.1:1/x",
     ],
@@ -80,6 +83,59 @@ with multiprocessing.get_context("fork").Pool(2) as pool:
     assert pool.map(work, range(4)) + [work(0)] == ["success"] * 5
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=60)
+
+
+@pytest.mark.parametrize("kind", ["postgres", "redis"])
+async def test_tasks_that_first_use_a_store_together_connect_once(kind, new_store, monkeypatch):
+    started, start = [], Link.start
+    monkeypatch.setattr(Link, "start", lambda link, outcome: started.append(link) or start(link, outcome))
+    store = open_store(new_store(kind))
+    (impatient := asyncio.create_task(store.open())).get_loop().call_soon(impatient.cancel)
+    await asyncio.gather(*(store.open() for _ in range(30)))
+    await store.close()
+    assert len(started) == 1
+
+
+async def test_a_reader_that_finds_no_schema_does_not_fail_the_writer_beside_it(new_store):
+    store = open_store(new_store("postgres"))
+    assert await asyncio.gather(store.sessions(limit=1), store.open()) == [[], None]
+    assert await store.with_mail() == []
+    await store.close()
+
+
+async def test_a_statement_that_fails_leaves_no_prompt_in_postgress_log(postgres_server, make_agent):
+    agent = make_agent("ok", store=(url := postgres_server.new_store()))
+    await agent.run("go")
+    postgres_server.run("ALTER TABLE reinlog.events RENAME TO gone_away", url)
+    postgres_server.run("CREATE VIEW reinlog.events AS SELECT DISTINCT * FROM reinlog.gone_away", url)
+    with suppress(StoreError):
+        await agent.run("my private prompt")
+    log = postgres_server.log.read_text()
+    assert ("INSERT INTO events" in log, "private prompt" in log) == (True, False)
+
+
+@pytest.mark.parametrize("kind", [Postgres, Redis])
+async def test_tls_works_and_checks_the_servers_certificate(kind, make_agent):
+    with kind() as server:
+        certificate, url = server.certify(), server.new_store()
+        if kind is Postgres:
+            server.run("ALTER SYSTEM SET ssl = on")
+            server.stop()
+            server.start()
+            url += f"?sslmode=verify-full&sslrootcert={certificate}"
+        else:
+            files = {"cert-file": certificate, "key-file": certificate.with_suffix(".key"), "auth-clients": "no"}
+            with redis.Redis.from_url(url) as client:
+                for name, value in (files | {"port": (port := free_port())}).items():
+                    client.config_set(f"tls-{name}", str(value))
+            url = (
+                url.replace("redis", "rediss", 1).replace(str(server.port), str(port)) + f"?ssl_ca_certs={certificate}"
+            )
+        agent = make_agent(use("read"), "ok", tools=[tool(lambda: "long " * 400_000, name="read")], store=url)
+        assert (await agent.run("go")).result == "ok"
+        await agent.aclose()
+        with pytest.raises(StoreError, match="certificate"):
+            await make_agent(store=url.replace("127.0.0.1", "localhost")).run("go")
 
 
 async def test_redis_that_may_evict_is_refused_and_so_is_memory_in_it(make_agent, provider):

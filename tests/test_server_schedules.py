@@ -1,16 +1,14 @@
 import asyncio
-import base64
-import itertools
+from collections import Counter
 from contextlib import aclosing
 from datetime import datetime
 from pathlib import Path
 from zoneinfo import ZoneInfo
 
 import pytest
-from aiohttp import web
 from double import Say, use
 from helpers import until
-from served import MODEL, TOOLSET, budget, message, refused
+from served import MODEL, TOOLSET, budget, message, receiving_webhooks, refused
 from test_server_sessions import INTERRUPT, said
 
 from reinlog.server import schedules
@@ -154,24 +152,27 @@ async def test_a_tick_waits_for_the_last_run_and_a_schedule_leaves_with_its_file
     assert len(await tick(clock, "2027-02-05T02:00")) == 2
 
 
-async def test_a_signed_webhook_tells_of_endings_and_waits_and_outlives_a_kill(stopped_server, provider):
-    server, secret, heard, attempts = (
-        stopped_server,
-        "whsec_" + base64.b64encode(b"s" * 32).decode(),
-        [],
-        itertools.count(),
-    )
+@pytest.fixture
+async def receiver():
+    async with receiving_webhooks() as receiver:
+        yield receiver
 
-    async def receive(request):
-        event = server.api.webhooks.unwrap(await request.text(), headers=request.headers, key=secret)
-        heard.append(event)
-        return web.Response(status=200 if next(attempts) else 500)
 
-    (app := web.Application()).router.add_post("/hook", receive)
-    await (runner := web.AppRunner(app)).setup()
-    await web.TCPSite(runner, "127.0.0.1", 0).start()
-    server.environment["REINLOG_WEBHOOK_SECRET"] = secret
-    await server.start("--webhook", f"http://127.0.0.1:{runner.addresses[0][1]}/hook")
+async def test_two_servers_that_are_asked_at_once_start_one_run(clock):
+    async with aclosing(Services(Options([Path("night.toml")]))) as one, aclosing(Services(one.options)) as two:
+        for services in (one, two):
+            await services.open()
+            services.queue.is_draining = True
+        (deployment,) = await one.records.find(Deployment)
+        asked = [services.schedules.run_now(deployment) for services in (one, two) * 3]
+        outcomes = Counter(type(one).__name__ for one in await asyncio.gather(*asked, return_exceptions=True))
+        assert (outcomes, len(await one.store.sessions(limit=9))) == ({"DeploymentRun": 1, "Overlap": 5}, 1)
+
+
+async def test_a_signed_webhook_tells_of_endings_and_waits_and_outlives_a_kill(stopped_server, provider, receiver):
+    server, heard = stopped_server, receiver.heard
+    server.environment |= receiver.environment
+    await server.start("--webhook", receiver.url)
     provider.script = [use("Glob", pattern="*"), "Done."]
     session = await server.session(TOOLSET | {"default_config": {"permission_policy": {"type": "always_ask"}}})
     await server.turn(session, "go")
@@ -181,7 +182,6 @@ async def test_a_signed_webhook_tells_of_endings_and_waits_and_outlives_a_kill(s
     await until(lambda: len(heard) == 2)
     await server.turn(session, "Never mind.")
     await until(lambda: len(heard) == 3)
-    await runner.cleanup()
     assert [(event.data.type, event.data.session_id) for event in heard] == [
         *[("session.requires_action", session)] * 2,
         ("session.status_idled", session),

@@ -12,7 +12,7 @@ from helpers import difference, found, lookup, until
 
 from reinlog import SessionError, StoreError, tool
 from reinlog.errors import SessionBusyError, StaleOwnerError
-from reinlog.events import UserMessage
+from reinlog.events import CancelRequested, UserMessage
 from reinlog.journal import SpendKey, Spent, Tally, daily, open_store
 from reinlog.migration import _copier
 
@@ -221,6 +221,39 @@ async def test_an_expired_session_starts_afresh_unless_it_waits_for_a_person(sto
         await finished(store, name, tally=TALLY._replace(status=status, expires_at=past))
     await store.claim("over", **CLAIM | {"user": "somebody else"})
     assert (await store.events("over"), len(await store.events("waits"))) == ([], 1)
+
+
+async def test_mail_counts_as_a_use_so_it_is_not_deleted_unread(stores):
+    store = stores[0]
+    lease = await store.claim("s", **CLAIM)
+    long_ago = int(time.time() * 1000) - 60_000
+    tally = TALLY._replace(status="success", expires_at=long_ago + 30_000)
+    await store.append(lease, [UserMessage("a", seq=1, at=long_ago)], tally)
+    await store.post("s", UserMessage("b"))
+    await store.release(lease)
+    assert await store.prune(long_ago + 1) == 0
+    await store.claim("s", **CLAIM)
+    assert (len(await store.events("s")), len(await store.inbox("s"))) == (1, 1)
+
+
+@pytest.mark.parametrize(("limit", "value"), [("MOST_MAIL", 2), ("MOST_MAIL_CHARACTERS", 4)])
+async def test_a_full_inbox_refuses_a_message_and_still_takes_a_cancel(stores, limit, value, monkeypatch):
+    monkeypatch.setattr(f"reinlog.journal.leases.{limit}", value)
+    await stores[0].create("s", user=None, agent=None, mail=[UserMessage("ab")], blobs=[])
+    await stores[0].post("s", UserMessage("cd"))
+    with pytest.raises(SessionBusyError, match="is full"):
+        await stores[1].post("s", UserMessage("e"))
+    await stores[1].post("s", CancelRequested(0))
+    assert len(await stores[0].inbox("s")) == 3
+
+
+async def test_a_search_goes_on_past_what_one_step_reads(stores, monkeypatch):
+    monkeypatch.setattr("reinlog.journal.redis._SEARCHED_PER_STEP", 3)
+    for n in range(9):
+        await finished(stores[0], f"s{n}", tally=TALLY._replace(status="success", title="Hóa đơn (%)" * (n % 4 == 0)))
+    first = await stores[1].sessions(limit=2, search="hoa don (%")
+    rest = await stores[1].sessions(limit=2, search="hoa don (%", before=first[-1].session_id)
+    assert [info.session_id for info in first + rest] == ["s8", "s4", "s0"]
 
 
 async def test_racing_holds_never_pass_a_daily_cap(stores):

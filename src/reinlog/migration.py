@@ -65,6 +65,9 @@ async def migrate(source: Store, target: Store, progress: Callable[[int, int], o
     await new.write_spend(await source.spend())
     _verify("the list of sessions", await old.summaries(), await new.summaries())
     _verify("the spend", sorted(await source.spend()), sorted(await target.spend()))
+    if isinstance(target, SqlStore) and isinstance(target.location, Url):
+        # Until autovacuum comes round, Postgres would plan as for empty tables.
+        await target.backend.rows(f"ANALYZE sessions, events, blob_uses, {', '.join(_TABLES)}", ())
     return copied
 
 
