@@ -28,7 +28,6 @@ services:
   postgres:
     image: pgvector/pgvector:pg18
     restart: unless-stopped
-    command: postgres -c log_min_error_statement=panic
     environment:
       POSTGRES_USER: reinlog
       POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:?}

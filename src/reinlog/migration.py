@@ -63,7 +63,8 @@ async def migrate(source: Store, target: Store, progress: Callable[[int, int], o
         progress(copied.sessions, len(summaries))
         await asyncio.sleep(0)  # for Ctrl-C
     await new.write_spend(await source.spend())
-    _verify("the list of sessions", await old.summaries(), await new.summaries())
+    # Sessions may have expired meanwhile, but none may have come or changed.
+    _verify("the list of sessions", set(), set(await old.summaries()).difference(await new.summaries()))
     _verify("the spend", sorted(await source.spend()), sorted(await target.spend()))
     if isinstance(target, SqlStore) and isinstance(target.location, Url):
         # Until autovacuum comes round, Postgres would plan as for empty tables.

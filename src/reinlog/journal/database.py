@@ -53,6 +53,8 @@ def _shrink(connection: Connection) -> None:
 class Database:
     def __init__(self, path: Path) -> None:
         """Open and migrate the file. This blocks."""
+        if sqlite3.sqlite_version_info < (3, 35):  # for RETURNING
+            raise StoreError(f"This Python has SQLite {sqlite3.sqlite_version}, and the store needs 3.35 or newer.")
         self._path = path
         self._lock = threading.Lock()
         self._commits = self._flushed = 0

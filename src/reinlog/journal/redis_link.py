@@ -60,7 +60,9 @@ class RedisLink(Link):
 
     def _keep_alive(self) -> None:
         with suppress(RedisError):
-            self._channel.get_message()  # which subscribes again after a lost connection
+            while self._channel.get_message():  # which subscribes again after a lost connection
+                pass
+            self._channel.ping()  # or a firewall could drop the idle connection unnoticed
 
     def is_alive(self, token: str) -> bool:
         return bool(self._client.pubsub_numsub(f"reinlog:owner:{token}")[0][1])

@@ -59,7 +59,9 @@ def delete_sessions(db: Connection, keys: list[int]) -> None:
     """With their children, a generation at a time."""
     while keys:
         these = [listed(keys)]
-        spans = [(key << SEQ_BITS, key + 1 << SEQ_BITS) for key in keys]
+        known = set(keys)  # neighbours' events are one range
+        starts, ends = (sorted(key for key in keys if key + step not in known) for step in (-1, 1))
+        spans = [(first << SEQ_BITS, last + 1 << SEQ_BITS) for first, last in zip(starts, ends, strict=True)]
         db.executemany("DELETE FROM events WHERE id >= ? AND id < ?", spans)
         db.execute(f"DELETE FROM inbox WHERE session {IN_LIST}", these)
         if used := db.execute(f"DELETE FROM blob_uses WHERE session {IN_LIST} RETURNING hash", these).fetchall():

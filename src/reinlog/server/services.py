@@ -16,6 +16,7 @@ from reinlog.server.catalogue import Catalogue
 from reinlog.server.conductor import advance
 from reinlog.server.hub import Hub
 from reinlog.server.keys import Keys
+from reinlog.server.limits import MAX_LARGE_BODIES
 from reinlog.server.metrics import Metrics
 from reinlog.server.options import Options
 from reinlog.server.queue import Queue, RunQueue
@@ -50,6 +51,7 @@ class Services:
         self.queue = self._make_queue()
         self.metrics.gauge("streams_open", "Event streams.", lambda: self.hub.count)
         self._chores: list[asyncio.Task[None]] = []
+        self.large_bodies = asyncio.Semaphore(MAX_LARGE_BODIES)
         self.should_stop, self.has_failed = asyncio.Event(), False
 
     def _make_hub(self) -> Hub:

@@ -16,6 +16,7 @@ from reinlog.journal.resources import Query
 from reinlog.loop.inbox import find_question
 from reinlog.memory.erasure import erase_orphans
 from reinlog.server.catalogue import check_budget
+from reinlog.server.limits import MAX_FILES
 from reinlog.server.problems import Overlap, Refused
 from reinlog.server.records import Environment, Served, now_ms, require_active
 from reinlog.tools.attachments import Prepared
@@ -37,6 +38,8 @@ class Delivery:
     def keep(self, parts: Sequence[Prepared]) -> tuple[str, tuple[ev.Media, ...]]:
         files = [part for part in parts if not isinstance(part, str)]
         self.blobs += [data for _, data in files]
+        if len(self.blobs) > MAX_FILES:
+            raise ConfigError(f"A request can have {MAX_FILES} images and PDFs.")
         text = "\n\n".join(part for part in parts if isinstance(part, str))
         return text, tuple(media.stored_as(sha256(data).hexdigest()) for media, data in files)
 

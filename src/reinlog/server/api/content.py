@@ -3,6 +3,7 @@
 import asyncio
 import base64
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 from typing import Annotated, Any, Literal
 
@@ -18,6 +19,7 @@ from reinlog.server.sessions import Delivery
 from reinlog.tools.attachments import Attachment, Prepared, prepare
 
 _PICO_PER_CENT = 10**10
+_DECODERS = ThreadPoolExecutor(1, thread_name_prefix="reinlog-files")  # a small image can unpack to hundreds of MB
 
 
 class _Strict(Struct, forbid_unknown_fields=True):
@@ -76,7 +78,8 @@ async def read_blocks(blocks: Blocks) -> list[Prepared]:
         else:
             title, context = (block.title, block.context) if isinstance(block, _Document) else ("image", None)
             file = Attachment(_data_of(block.source), title or "document")
-            parts += [*[context or ""] * bool(context), *await asyncio.to_thread(prepare, file)]
+            parts += [context] if context else []
+            parts += await asyncio.get_running_loop().run_in_executor(_DECODERS, prepare, file)
     return parts
 
 

@@ -1,7 +1,9 @@
 """What every request to the API goes through: its key, and errors in the API's shape."""
 
 import logging
+from contextlib import nullcontext
 from functools import partial
+from math import inf
 
 from aiohttp import web
 
@@ -10,6 +12,7 @@ from reinlog.events import encode
 from reinlog.server.api import agents, deployments, environments, events, sessions, stream, work
 from reinlog.server.api.call import Call, Params, Route
 from reinlog.server.keys import Caller
+from reinlog.server.limits import LARGE_BODY_BYTES
 from reinlog.server.problems import Refused, unsupported
 from reinlog.server.records import new_id
 from reinlog.server.services import Services
@@ -64,7 +67,12 @@ async def _handle(services: Services, route: Route, request: web.Request) -> web
             raise unsupported("workspace_id")
         if not route.has_query:
             call.query(Params)
-        if isinstance(result := await route.handler(call), web.StreamResponse):
+        is_large = (
+            request.method == "POST" and request.body_exists and (request.content_length or inf) > LARGE_BODY_BYTES
+        )
+        async with services.large_bodies if is_large else nullcontext():
+            result = await route.handler(call)
+        if isinstance(result, web.StreamResponse):
             return result
         return web.Response(body=encode(result), content_type="application/json", headers=headers)
     except Exception as error:
