@@ -20,6 +20,7 @@ from reinlog.server.fleet.workflows import CHORES, RUNS, SILENCE, ChoreWorkflow,
 from reinlog.server.options import Options
 from reinlog.server.queue import wind_down
 from reinlog.server.services import attempt
+from reinlog.text import one_line
 
 log = logging.getLogger("reinlog.server")
 _BEAT = timedelta(seconds=1.5)
@@ -62,6 +63,7 @@ class Runner(Member):
         shared: dict[str, Any] = {
             "max_heartbeat_throttle_interval": _BEAT,
             "graceful_shutdown_timeout": timedelta(days=1),
+            "on_fatal_error": self._fail,  # `run` itself raises only once every activity has ended
         }
         # A frozen worker's open polls each swallow a task until that times out.
         shared |= dict.fromkeys(
@@ -91,10 +93,15 @@ class Runner(Member):
     async def _work(self, worker: Worker) -> None:
         try:
             await worker.run()
-        except Exception as error:  # not an outage, which it waits out
-            log.error("Temporal has stopped this worker: %s", error)
-            self.has_failed = True
-            self.should_stop.set()
+        except Exception as error:
+            await self._fail(error)
+
+    async def _fail(self, error: BaseException) -> None:
+        """Not for an outage, which Temporal's client waits out."""
+        if not self.has_failed:
+            log.error("Temporal has stopped this worker: %s", one_line(str(error.__cause__ or error), 300))
+        self.has_failed = True
+        self.should_stop.set()
 
     @activity.defn(name="advance")
     async def _advance(self, session_id: str, is_retry: bool) -> bool:
