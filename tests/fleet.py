@@ -23,6 +23,17 @@ class Fleet:
         member.environment |= self.environment
         return await member.start(*self._arguments, *arguments)
 
+    def epochs(self):
+        """Of the sessions whose owner has a connection, as a frozen one does."""
+        tokens = "SELECT (classid::bigint << 32 | objid::bigint)::text FROM pg_locks WHERE locktype = 'advisory'"
+        return dict(self.postgres.run(f"SELECT id, epoch FROM reinlog.sessions WHERE owner IN ({tokens})", self.store))
+
+    async def until_taken_over(self, epochs):
+        """How long that takes depends on the machine's load."""
+        async with asyncio.timeout(90):
+            while not any(epoch > epochs.get(session, epoch) for session, epoch in self.epochs().items()):
+                await asyncio.sleep(0.2)
+
     async def add_all(self, *commands):
         return await asyncio.gather(*map(self.add, commands))
 

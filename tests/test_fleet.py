@@ -86,7 +86,7 @@ async def test_a_frozen_worker_is_taken_over_and_fenced_when_it_wakes(provider):
         session = await server.session(agent="agent_payer", initial_events=[message("go")])
         await until(lambda: provider.requests)
         frozen.process.send_signal(signal.SIGSTOP)
-        await fleet.add("worker")
+        await asyncio.gather(fleet.until_taken_over(fleet.epochs()), fleet.add("worker"))
         events = await server.settled(session)
         frozen.process.send_signal(signal.SIGCONT)
         await until(lambda: "taken over" in frozen.log.read_text())
@@ -213,7 +213,7 @@ async def test_300_sessions_come_through_killed_and_frozen_workers_and_restarted
             await a.start()
             await progress(40)
             b.process.send_signal(signal.SIGSTOP)
-            await asyncio.sleep(15)
+            await fleet.until_taken_over(fleet.epochs())
             b.process.send_signal(signal.SIGCONT)
             await until(lambda: "taken over" in b.log.read_text())
             for service in (fleet.postgres, fleet.temporal):
