@@ -100,6 +100,7 @@ async def fleet(options):
             for member in (server, worker):
                 status = Path(f"/proc/{member.process.pid}/status").read_text()
                 print(member.command, int(status.split("VmHWM:")[1].split()[0]) // 1024, "MB")
+            print(worker.log.read_text().count("Task not found"), "tasks timed out in the worker")
             for how in (signal.SIGKILL, signal.SIGSTOP):
                 ids = await asyncio.gather(*(start("steps=1 delay_ms=600000") for _ in range(20)))
                 owned = f"SELECT count(*) FROM reinlog.sessions WHERE id IN {tuple(ids)} AND owner NOTNULL AND epoch"

@@ -5,6 +5,7 @@ import logging
 from datetime import timedelta
 
 from temporalio.client import Client
+from temporalio.runtime import LogForwardingConfig, LoggingConfig, Runtime, TelemetryConfig
 from temporalio.service import RPCError
 
 from reinlog.errors import ConfigError
@@ -25,10 +26,13 @@ class TemporalQueue:
 
     async def connect(self, address: str, key: str | None) -> None:
         host, _, namespace = address.removeprefix("tls://").partition("/")
+        # Temporal's core would write its warnings to stdout, and stop for good if that is a pipe which nobody reads.
+        logs = LoggingConfig(LoggingConfig.default.filter, LogForwardingConfig(logging.getLogger("temporalio.core")))
+        runtime = Runtime(telemetry=TelemetryConfig(logging=logs))
         try:
             is_secure = bool(key) or address.startswith("tls://")
             self.client = await Client.connect(
-                host, namespace=namespace or "default", api_key=key or None, tls=is_secure
+                host, namespace=namespace or "default", api_key=key or None, tls=is_secure, runtime=runtime
             )
             await self.client.count_workflows(_OPEN, rpc_timeout=10 * _PATIENCE)
         except (RuntimeError, ValueError, RPCError) as error:

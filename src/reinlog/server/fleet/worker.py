@@ -83,6 +83,7 @@ class Runner(Member):
                 activities=[self._chore],
                 workflows=[SessionWorkflow, ChoreWorkflow],
                 workflow_runner=UnsandboxedWorkflowRunner(),
+                max_concurrent_workflow_tasks=8,  # more would time out in a queue behind a busy event loop
                 max_cached_workflows=0,  # or a task would wait for the worker that had it last, which may be gone
                 **shared,
             ),
