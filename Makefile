@@ -30,8 +30,11 @@ bench: .venv/with-dev
 	$(BIN)/python bench/insight.py
 	$(BIN)/python bench/recall.py
 	$(BIN)/python bench/memory.py
+	$(BIN)/python bench/documents.py
 	$(BIN)/python bench/plans.py
+	$(BIN)/python bench/scale.py
 	$(BIN)/python bench/server.py
+	$(BIN)/python bench/routes.py
 	$(BIN)/python bench/stores.py
 	$(BIN)/python bench/run.py
 

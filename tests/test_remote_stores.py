@@ -216,7 +216,7 @@ async def test_a_migrated_store_goes_on_where_the_original_stopped(
     await agent.run("pay", session_id="s")
     await agent.approve("s")
     for _ in range(2):
-        assert "Copied and verified: 3 sessions" in cli("migrate", source, target).stdout
+        assert "Copied and verified: sessions 3," in cli("migrate", source, target).stdout
     assert cli("cost", "--json", "--store", target).stdout == cli("cost", "--json", "--store", source).stdout
     monkeypatch.setenv("REINLOG_STORE", target)
     moved = agent_on(target)

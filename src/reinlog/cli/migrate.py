@@ -32,7 +32,7 @@ def migrate(source: str, target: str, /) -> None:
             "server records": copied.records,
             "memories": copied.memories,
         }
-        say(f"Copied and verified: {', '.join(f'{count:,} {name}' for name, count in counts.items())}.")
+        say(f"Copied and verified: {', '.join(f'{name} {count:,}' for name, count in counts.items())}.")
         if copied.left:
             say(f"Redis holds only sessions, so {copied.left:,} memories and server records stay in {opened.location}.")
 

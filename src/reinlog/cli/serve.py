@@ -101,7 +101,6 @@ def _services(agent_files: Sequence[Path], flags: Flags, is_worker: bool) -> "Se
                 "A worker needs --temporal ADDRESS. Without Temporal, `reinlog serve` runs sessions itself."
             )
         return Services(options)
-    require_extra("temporal", "temporalio", "psycopg")
     from reinlog.server.fleet.member import Member
     from reinlog.server.fleet.worker import Runner
 
@@ -109,6 +108,8 @@ def _services(agent_files: Sequence[Path], flags: Flags, is_worker: bool) -> "Se
 
 
 def _run(agent_files: Sequence[Path], flags: Flags, port: int, *, is_worker: bool, new_key: bool) -> Exit:
+    if is_worker or flags.temporal or os.environ.get("REINLOG_TEMPORAL"):
+        require_extra("temporal", "temporalio", "psycopg")
     require_extra("server", "cronsim", "prometheus_client")
     from reinlog.server.app import listening
 

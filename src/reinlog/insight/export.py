@@ -6,6 +6,7 @@ Its children follow in the same form.
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from decimal import Decimal
 from itertools import pairwise
 from os import PathLike
 from typing import Any
@@ -13,7 +14,8 @@ from typing import Any
 import msgspec
 
 from reinlog.errors import ConfigError, SessionError
-from reinlog.events import Call, ChildStarted, Forked, JournalEvent, ModelReplied, encode
+from reinlog.events import Call, ChildStarted, Event, Forked, JournalEvent, ModelReplied, Usage, encode
+from reinlog.insight.trace import LATEST_MS, MAX_TOKENS
 from reinlog.journal import Store
 from reinlog.journal.schema import FORMAT_VERSION
 from reinlog.loop.fork import blobs_in
@@ -109,7 +111,24 @@ def _read(line: bytes) -> Any:
     record = _decode(line.removeprefix(b"\xef\xbb\xbf"))
     if isinstance(record, ModelReplied):  # its blocks are untyped, so check what is read from them
         msgspec.convert((record.text, [*map(msgspec.structs.asdict, record.calls)]), tuple[str, list[Call]])
+    if isinstance(record, Event) and not _is_plausible(record):
+        raise ValueError
     return record
+
+
+def _is_plausible(event: Event) -> bool:
+    """A file may have been edited, to hold numbers that no sum or date can."""
+    parts = [event, *filter(None, [getattr(event, "bill", None)])]
+    fields = [field for part in parts for field in msgspec.structs.asdict(part).items()]
+    counts = [count for _, value in fields if isinstance(value, Usage) for count in msgspec.structs.astuple(value)]
+    counts += [value for name, value in fields if name in ("tokens", "duration_ms", "ttft_ms")]
+    return (
+        0 <= event.at < LATEST_MS
+        and all(0 <= count <= MAX_TOKENS for count in counts)
+        and all(value.is_finite() and value.adjusted() < 15 for _, value in fields if isinstance(value, Decimal))
+        and (getattr(event, "cost_usd", None) or 0) >= 0
+        and all(0 <= value < 1e15 for name, value in fields if name in ("overrun", "surcharge"))
+    )
 
 
 def _recording(records: list[Any]) -> Recording:

@@ -183,7 +183,9 @@ class SqlStore(Leases):
 
     async def put_blob(self, lease: Lease, data: bytes) -> str:
         database, _ = await self._open()
-        return await database.write(lambda db: sql_rows.insert_blob(db, lease.key, data), bulk=True, repeatable=True)
+        return await database.write(
+            lambda db: sql_rows.insert_blob(db, lease.key, data), bulk=len(data) > 1 << 16, repeatable=True
+        )
 
     async def get_blob(self, session_id: str, digest: str) -> bytes:
         database, _ = await self._open()

@@ -59,11 +59,6 @@ async def _own(
             await store.release(lease)
 
 
-async def run_session(*args: Any, **options: Any) -> tuple[State, ev.RunEnded]:
-    async with completed_run(*args, **options) as outcome:
-        return outcome
-
-
 @asynccontextmanager
 async def completed_run(
     setup: Setup,

@@ -42,7 +42,9 @@ class Recent:
     def keep(self, store: Store, session_id: str, state: State, context: Context | None) -> None:
         """Only after a run whose every event was saved."""
         ending = state.prompt.ending
-        if state.seq < _FEWEST_EVENTS or state.open or not ending or ending.seq != state.seq:
+        # A caller has seen a waiting call's input, and could change it. What is approved must come from the store.
+        waits_for_approval = state.open and not state.handed_out()
+        if state.seq < _FEWEST_EVENTS or waits_for_approval or not ending or ending.seq != state.seq:
             return
         size = state.seq * _BYTES_PER_EVENT + state.characters + (context.size if context else 0)
         self._take(store, session_id)

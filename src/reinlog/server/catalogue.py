@@ -27,7 +27,7 @@ from reinlog.server.records import Served
 from reinlog.server.toolset import OWN_NAMES, WORKER_TOOLS, HandedOut, OnAWorker, WebFetch, reachable
 from reinlog.server.workspaces import Workspaces
 from reinlog.settings import Settings
-from reinlog.tools.definition import legal_name
+from reinlog.tools.declaration import legal_name
 
 ON_WORKERS: Json = {"type": "self_hosted"}
 _MOST_KEPT = 64

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from reinlog import events as ev
 from reinlog.errors import ConfigError, StoreError
 from reinlog.loop.intake import Blocked
-from reinlog.loop.ownership import record_failure, run_session
+from reinlog.loop.ownership import completed_run, record_failure
 from reinlog.loop.run import Restart
 from reinlog.loop.setup import Setup
 from reinlog.loop.state import State
@@ -60,12 +60,12 @@ async def _run(services: "Services", session: Served) -> State:
         setup = services.catalogue.setup_for(agent, session)
         if not session.has_workspace and not environment.is_self_hosted and _may_write(setup):
             await services.records.set(Served, session.id, has_workspace=True)
-        state, ending = await run_session(
+        async with completed_run(
             setup, services.store, session.id, None, user=session.user, deps=None, listener=listen, asked_ns=0
-        )
-        if not ending.seq:  # the store failed or the session was taken over, so this state is not the journal's
-            raise StoreError(*ending.errors)
-        return state
+        ) as (state, ending):
+            if not ending.seq:  # the store failed or the session was taken over, so this state is not the journal's
+                raise StoreError(*ending.errors)
+        return state  # which stays as it is, since a session is advanced by one task at a time
 
 
 def _may_write(setup: Setup) -> bool:

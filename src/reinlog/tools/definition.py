@@ -11,7 +11,6 @@ from reinlog.policy.workspace import Workspace
 from reinlog.threads import call_off_loop
 from reinlog.tools.context import AnyContext
 from reinlog.tools.declaration import LEGAL_NAME, aliases_in, with_aliases, without_combinations
-from reinlog.tools.declaration import legal_name as legal_name
 from reinlog.tools.schemas import Invalid
 from reinlog.tools.signature import read_signature, underlying
 

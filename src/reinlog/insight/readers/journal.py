@@ -4,12 +4,10 @@ from collections.abc import Iterator
 from itertools import takewhile
 from pathlib import Path
 
-from msgspec.structs import astuple
-
 from reinlog import events as ev
 from reinlog.budget.money import to_pico
 from reinlog.insight.export import Recording, children_in, from_file
-from reinlog.insight.trace import EMBEDDING, LATEST_MS, MAX_TOKENS, Reading, Step, ToolUse, Trace
+from reinlog.insight.trace import EMBEDDING, Reading, Step, ToolUse, Trace
 from reinlog.loop import replies
 
 _CHANGES = {
@@ -36,23 +34,7 @@ def traces_of(recording: Recording) -> Iterator[Trace]:
 def traces_in_file(path: Path, reading: Reading) -> Iterator[Trace]:
     recording = from_file(path)
     reading.skipped["unreadable lines"] += recording.skipped
-    for one in (recording, *recording.children.values()):
-        events, one.events = one.events, list(filter(_is_plausible, one.events))
-        reading.skipped["unreadable lines"] += len(events) - len(one.events)
     return traces_of(recording)
-
-
-def _is_plausible(event: ev.JournalEvent) -> bool:
-    """A file may have been edited, to hold numbers that no sum or date can."""
-    usage = getattr(event, "usage", None) or ev.Usage()
-    counts = [*astuple(usage), *(getattr(event, name, None) or 0 for name in ("tokens", "duration_ms", "ttft_ms"))]
-    sums = [getattr(event, name, None) or ev.ZERO for name in ("cost_usd", "unconfirmed_usd", "saved_usd")]
-    return (
-        0 <= event.at < LATEST_MS
-        and all(0 <= count <= MAX_TOKENS for count in counts)
-        and all(dollars.is_finite() and dollars.adjusted() < 9 for dollars in sums)
-        and sums[0] >= 0
-    )
 
 
 class _Reader:
