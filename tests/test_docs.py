@@ -74,7 +74,7 @@ def test_an_agent_file_loads(code, monkeypatch):
 
 @examples("sh")
 def test_a_command_has_those_flags(code):
-    commands = re.findall(r"(?m)(?:^|/)reinlog ([^#<>\n]*)", code)
+    commands = re.findall(r"(?m)(?:^|bin/)reinlog ([^#<>\n]*)", code)
     assert commands
     for command in commands:
         app.parse_args(shlex.split(command), exit_on_error=False)
@@ -83,7 +83,7 @@ def test_a_command_has_those_flags(code):
 async def test_the_servers_client_runs(server, provider):
     provider.script = [use("Write", file_path="haiku.txt", content="ao thu"), "Written."]
     (code,) = (code for kind, _, code in blocks_in("server.md") if kind == "py")
-    code = f"KEY = {KEY!r}\n" + code.replace("http://127.0.0.1:8400", server.url)
+    code = code.replace("http://127.0.0.1:8400", server.url).replace("THE SERVER'S KEY", KEY)
     assert "agent.tool_result" in await asyncio.to_thread(run_python, code)
 
 

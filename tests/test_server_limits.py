@@ -81,8 +81,9 @@ def test_the_shape_of_a_body_is_judged_outside_its_strings():
 
 
 async def test_a_page_of_large_agents_is_shorter_and_none_is_skipped(server):
-    tool = custom("t", input_schema={"type": "object", "properties": {"k": {"description": "x" * (6 << 20)}}})
-    made = [(await server.api.agents.create(name="a", model=MODEL, tools=[tool])).id for _ in range(4)]
+    schema = {"type": "object", "properties": {"k": {"description": "x" * (3 << 19)}}}
+    tools = [custom(name, input_schema=schema) for name in "abcd"]
+    made = [(await server.api.agents.create(name="a", model=MODEL, tools=tools)).id for _ in range(4)]
     first = await server.api.agents.list()
     assert (len(first.data), [agent.id async for agent in first]) == (3, made[::-1])
 

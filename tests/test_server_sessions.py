@@ -18,7 +18,7 @@ from served import KEY, TOOLSET, budget, custom, eventually, kinds, message, ref
 from team import Team, plan, step
 from test_attachments import picture
 
-from reinlog.tools.definition import legal_name
+from reinlog.tools.declaration import legal_name
 
 INTERRUPT = {"type": "user.interrupt"}
 
