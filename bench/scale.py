@@ -6,6 +6,7 @@ The model is scripted and in this process, so the figures are reinlog's own work
 import argparse
 import asyncio
 import contextlib
+import inspect
 import os
 import subprocess
 import sys
@@ -121,8 +122,10 @@ def command(*words):
 
 def commands(store, count):
     name = f"long{count}"
+    imports = f"from hashlib import shake_128\nfrom reinlog import tool\nLINE = {LINE!r}\n"
+    Path("tools.py").write_text(imports + inspect.getsource(lookup.function))
     Path("agent.toml").write_text(
-        f'tools = ["{__file__}:lookup"]\nmax_budget_usd = "none"\nmax_turns = "none"\napi_key = "dummy"'
+        'tools = ["tools.py:lookup"]\nmax_budget_usd = "none"\nmax_turns = "none"\napi_key = "dummy"'
     )
     for words in (
         ["sessions"],

@@ -27,7 +27,11 @@ def line_runs(context: AnyContext, path: str, opened: BinaryIO | None = None) ->
     with opened or context.workspace.open(path) as raw:
         file: Any = gzip.GzipFile(fileobj=raw) if path.endswith(".gz") else raw
         try:
-            run = bytearray(file.read(_RUN_BYTES).removeprefix(b"\xef\xbb\xbf"))
+            # Most files are small, and allocating a whole run for each would double the time of a search.
+            run = bytearray(file.read(_RUN_BYTES >> 4))
+            if len(run) == _RUN_BYTES >> 4:
+                run += file.read(_RUN_BYTES - len(run))
+            del run[: 3 * run.startswith(b"\xef\xbb\xbf")]
             # A crash or a truncation leaves a hole of zeros in a log. Other files have them throughout.
             if 0 in run and sum(map(bool, run[:1024].split(b"\0"))) > 3:
                 raise BinaryFile(f"{path} is not UTF-8 text.")
