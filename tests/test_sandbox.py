@@ -76,7 +76,11 @@ class Scene:
     def state(self):
         pid, paths = self.process.pid, [path for path in Path().rglob("*") if ".reinlog" not in str(path)]
         files = {
-            path: (path.lstat().st_ctime_ns, path.lstat().st_mode, path.is_file() and path.read_bytes())
+            path: (
+                path.lstat().st_ctime_ns,
+                path.lstat().st_mode,
+                os.access(path, os.R_OK) and path.is_file() and path.read_bytes(),
+            )
             for path in paths
         }
         stopped = "T" in Path(f"/proc/{pid}/stat").read_text().split()[2]

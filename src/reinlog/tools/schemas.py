@@ -6,12 +6,14 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import unquote
 
+from reinlog.checks import is_shallow
 from reinlog.errors import ConfigError
 from reinlog.events import Json, encode
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
 
+_DEEPEST = 100
 _MOST_PROBLEMS = 10
 _MOST_SCHEMA_BYTES, _MOST_BRANCHES = 2 << 20, 50_000
 COMBINATIONS = ("allOf", "anyOf", "oneOf")
@@ -79,6 +81,8 @@ def shape_of_schema(schema: Json, owner: str) -> Shape:
 
 def _check_size(schema: Json) -> None:
     """The validator cannot be interrupted, and ends the process when it runs out of memory."""
+    if not is_shallow([schema], _DEEPEST):
+        raise RecursionError
     if len(encode(schema)) > _MOST_SCHEMA_BYTES:
         raise ValueError(f"it has over {_MOST_SCHEMA_BYTES >> 20} MB.")
     counts: dict[int, int] = {}

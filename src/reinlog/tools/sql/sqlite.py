@@ -38,7 +38,9 @@ class Sqlite:
         bound = {str(number): value for number, value in enumerate(parameters, 1)} if "$1" in query else parameters
         try:
             # Opening takes microseconds, and a connection that is kept would go on reading a file that was replaced.
-            with closing(sqlite3.connect(f"{Path(self._path).as_uri()}?mode=ro", self._timeout, uri=True)) as db:
+            with closing(
+                sqlite3.connect(f"{Path(self._path).as_uri()}?mode=ro", timeout=self._timeout, uri=True)
+            ) as db:
                 db.execute("PRAGMA query_only = ON")
                 # SQLite limits each value and not their sum, so a query that makes many gets less for each.
                 values = min(query.count(",") + 1, db.getlimit(sqlite3.SQLITE_LIMIT_COLUMN))
