@@ -90,7 +90,7 @@ class Transaction:
             link.enter_pipeline_mode()
             for text, bound, _ in unsent:
                 values, types, formats = zip(*bound, strict=True) if bound else (None, None, None)
-                link.send_query_params(text, values, types, formats)
+                link.send_query_params(text, values and list(values), types, formats and list(formats))
             link.pipeline_sync()
             results = list(_results(link))
             link.exit_pipeline_mode()
