@@ -59,6 +59,7 @@ class LocalModel(Model):
             finish, usage = await asyncio.to_thread(
                 self._generate, messages, attempt.max_tokens, stop, lambda piece: loop.call_soon_threadsafe(take, piece)
             )
+            await asyncio.sleep(0)  # a thread that was quick has ended before its pieces were taken
         finally:
             stop.set()
         delta = {"content": text.partition(CALL)[0][shown:], "tool_calls": read_calls(text)}
