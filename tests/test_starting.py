@@ -10,6 +10,7 @@ from helpers import free_port
 
 from reinlog import Agent, load_agent
 from reinlog.diagnosis import diagnose
+from reinlog.policy import sandbox
 
 KEY = "sk-doctor-0123456789"
 
@@ -104,3 +105,10 @@ async def test_a_machine_without_a_sandbox_is_a_note_for_an_agent_without_bash(p
     monkeypatch.setattr("reinlog.policy.sandbox.landlock_version", lambda: 0)
     found = (await findings(base_url=provider.url))["sandbox"]
     assert found.status == "note" and "Landlock" in found.text
+
+
+async def test_a_sandbox_that_lets_a_command_out_is_a_fault(provider, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setattr("reinlog.policy.sandbox._SYSTEM", [*sandbox._SYSTEM, str(tmp_path)])
+    found = (await findings(base_url=provider.url))["sandbox"]
+    assert found.status == "fail" and "reached a file outside" in found.text
