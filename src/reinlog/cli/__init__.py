@@ -26,16 +26,11 @@ app = App(
     result_action="return_value",
 )
 _COMMANDS: list[Callable[..., object]] = [
-    starting.init,
-    starting.doctor,
-    run.run,
-    chat.chat,
-    sessions.sessions,
-    sessions.show,
+    *(starting.init, starting.doctor, run.run, chat.chat),
+    *(sessions.sessions, sessions.show, sessions.approve, sessions.deny, sessions.cancel),
+    *(analyze.analyze, cost.cost, recordings.replay, recordings.fork, recordings.export, sessions.prune),
+    *(proxy.proxy, serve.serve, serve.worker, migrate.migrate),
 ]
-_COMMANDS += [sessions.approve, sessions.deny, sessions.cancel, analyze.analyze, cost.cost]
-_COMMANDS += [recordings.replay, recordings.fork, recordings.export, sessions.prune, proxy.proxy, serve.serve]
-_COMMANDS += [serve.worker, migrate.migrate]
 for _command in _COMMANDS:
     app.command(_command, sort_key=len(list(app)))
 memory.app.sort_key = len(list(app))

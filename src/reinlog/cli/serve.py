@@ -85,7 +85,7 @@ def _services(agent_files: Sequence[Path], flags: Flags, is_worker: bool) -> "Se
         overrides={key: value for key, value in (("model", flags.model), ("base_url", flags.base_url)) if value},
         store=flags.store or _common_store([*agent_files, *filter(None, [flags.defaults])]),
         records=flags.records or os.environ.get("REINLOG_RECORDS"),
-        temporal=flags.temporal or os.environ.get("REINLOG_TEMPORAL"),
+        temporal=flags.temporal,
         workspaces=flags.workspaces,
         allowed_hosts=flags.allow_host or (),
         max_runs=flags.max_runs,
@@ -108,7 +108,8 @@ def _services(agent_files: Sequence[Path], flags: Flags, is_worker: bool) -> "Se
 
 
 def _run(agent_files: Sequence[Path], flags: Flags, port: int, *, is_worker: bool, new_key: bool) -> Exit:
-    if is_worker or flags.temporal or os.environ.get("REINLOG_TEMPORAL"):
+    flags.temporal = flags.temporal or os.environ.get("REINLOG_TEMPORAL")
+    if is_worker or flags.temporal:
         require_extra("temporal", "temporalio", "psycopg")
     require_extra("server", "cronsim", "prometheus_client")
     from reinlog.server.app import listening

@@ -11,7 +11,6 @@ from reinlog.budget.prices import Tariff
 from reinlog.insight.export import Recording
 from reinlog.insight.tape import Tape
 from reinlog.loop.setup import Setup
-from reinlog.loop.state import State
 from reinlog.models.base import Attempt, Model, Reply, Request
 from reinlog.models.faults import fault_from_error
 from reinlog.tools.definition import Tool
@@ -84,23 +83,33 @@ def stand_in_for_servers(setup: Setup, recording: Recording, children: Iterable[
     definitions = [e.definition for e in recording.events if isinstance(e, ev.GenerationStarted) and e.definition]
     if not setup.toolbox.servers or not definitions:
         return
-    effects: dict[str, ev.Effect] = {}
-    for one in (recording, *children):
-        calls = State(one.events).calls
-        effects |= {calls[e.call_id].name: e.effect for e in one.events if isinstance(e, ev.ToolStarted)}
     setup.toolbox = toolbox = copy.copy(setup.toolbox)
     toolbox.by_name = dict(toolbox.by_name)
-    for spec in definitions[-1].tools + definitions[-1].step_tools:
-        if (name := spec.get("name", "")).startswith("mcp__") and name not in toolbox.by_name:
-            toolbox.by_name[name] = Tool(
-                _never_called,
-                name=name,
-                description=spec["description"],
-                schema=spec["input_schema"],
-                read_only=effects.get(name) == "none",
-                idempotent=effects.get(name) == "idempotent",
-            )
+    specs = definitions[-1].tools + definitions[-1].step_tools
+    # A plan's steps have their parent's stand-ins already.
+    missing = [
+        spec for spec in specs if spec.get("name", "").startswith("mcp__") and spec["name"] not in toolbox.by_name
+    ]
+    effects = _effects_by_tool([recording, *children]) if missing else {}
+    for spec in missing:
+        stand_in = Tool(
+            _never_called,
+            name=(name := spec["name"]),
+            description=spec["description"],
+            schema=spec["input_schema"],
+            read_only=effects.get(name) == "none",
+            idempotent=effects.get(name) == "idempotent",
+        )
+        toolbox.by_name.setdefault(name, stand_in)
     setup.define()
+
+
+def _effects_by_tool(recordings: Iterable[Recording]) -> dict[str, ev.Effect]:
+    effects: dict[str, ev.Effect] = {}
+    for one in recordings:
+        names = {call.id: call.name for e in one.events if isinstance(e, ev.ModelReplied) for call in e.calls}
+        effects |= {names[e.call_id]: e.effect for e in one.events if isinstance(e, ev.ToolStarted)}
+    return effects
 
 
 def _never_called(**arguments: Any) -> None:

@@ -26,12 +26,13 @@ class _Entry(NamedTuple):
 class Recent:
     def __init__(self) -> None:
         self._entries: dict[tuple[str, str], _Entry] = {}  # the oldest first
-        self._size = 0
         self._lock = threading.Lock()
 
     async def load(self, store: Store, session_id: str) -> tuple[State, Context | None]:
         """For the session's owner, who has it alone until `keep`."""
-        if entry := self._take(store, session_id):
+        with self._lock:
+            entry = self._entries.pop((str(store.location), session_id), None)
+        if entry:
             events = await store.events(session_id, after=entry.state.seq - 1)
             if events and encode(events[0]) == entry.last_event:
                 for event in events[1:]:
@@ -47,19 +48,11 @@ class Recent:
         if state.seq < _FEWEST_EVENTS or waits_for_approval or not ending or ending.seq != state.seq:
             return
         size = state.seq * _BYTES_PER_EVENT + state.characters + (context.size if context else 0)
-        self._take(store, session_id)
         if size <= _MOST_BYTES:
             with self._lock:
                 self._entries[str(store.location), session_id] = _Entry(state, context, encode(ending), size)
-                self._size += size
-                while self._size > _MOST_BYTES:
-                    self._size -= self._entries.pop(next(iter(self._entries))).size
-
-    def _take(self, store: Store, session_id: str) -> _Entry | None:
-        with self._lock:
-            if entry := self._entries.pop((str(store.location), session_id), None):
-                self._size -= entry.size
-            return entry
+                while sum(entry.size for entry in self._entries.values()) > _MOST_BYTES:
+                    del self._entries[next(iter(self._entries))]
 
 
 recent = Recent()
