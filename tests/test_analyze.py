@@ -417,7 +417,18 @@ def test_fast_mode_is_said_to_be_left_out():
     assert report_on("c.jsonl").skipped == {"surcharges for fast mode": 4}
 
 
-@pytest.mark.parametrize("edit", [{"at": 2**63}, {"cost_usd": "NaN"}, {"cost_usd": "-1"}, {"duration_ms": 10**400}])
+@pytest.mark.parametrize(
+    "edit",
+    [
+        {"at": 2**63},
+        {"cost_usd": "NaN"},
+        {"cost_usd": "-1"},
+        {"duration_ms": 10**400},
+        {"cost_usd": "1e9"},
+        {"unconfirmed_usd": "1e9"},
+        {"saved_usd": "-1e9"},
+    ],
+)
 def test_an_exported_step_with_an_impossible_number_is_skipped(edit):
     records = list(map(json.loads, LOOP.read_text().splitlines()))
     next(record for record in records if record["type"] == "model_replied").update(edit)

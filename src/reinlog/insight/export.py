@@ -23,6 +23,7 @@ from reinlog.models.frames import UNREADABLE
 
 MAX_LINE_BYTES = 256 << 20  # holds the longest stored result, in any language, in base64
 _LONGEST_HEADER = 4096
+_SUMMED_DOLLARS = ("cost_usd", "unconfirmed_usd", "saved_usd")  # a cap may be far larger
 
 
 class _Header(msgspec.Struct, tag="reinlog_session"):
@@ -126,6 +127,7 @@ def _is_plausible(event: Event) -> bool:
         0 <= event.at < LATEST_MS
         and all(0 <= count <= MAX_TOKENS for count in counts)
         and all(value.is_finite() and value.adjusted() < 15 for _, value in fields if isinstance(value, Decimal))
+        and all(value.adjusted() < 9 for name, value in fields if name in _SUMMED_DOLLARS and value)
         and (getattr(event, "cost_usd", None) or 0) >= 0
         and all(0 <= value < 1e15 for name, value in fields if name in ("overrun", "surcharge"))
     )
